@@ -1,0 +1,203 @@
+"""Command lines from flat pydantic models: defaults, then a TOML file, then flags.
+
+Every layer yields text, and the model alone decides what that text means. So `007` stays a
+string in a string field, and `steps = true` is as wrong in a file as `--steps true` is.
+"""
+
+import argparse
+import difflib
+import sys
+import tomllib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from elastic_opd.errors import ExitStatus, InputError, JobError
+from elastic_opd.log import log, show_logs
+
+MAX_CONFIG_BYTES = 1 << 20
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
+
+
+def parse_flags(model: type[_Model], argv: Sequence[str], *, prog: str, description: str = "") -> _Model:
+    """Build `model` from a command line. Raises InputError, or exits 0 after `--help`."""
+    parser = FlagParser(prog, description)
+    parser.add_config()
+    parser.add_fields(model)
+    return validate(model, parser.values(argv))
+
+
+def run_program(main: Callable[[], int | None]) -> NoReturn:
+    """Run `main` and exit. Errors that are meant for the user take one line, with no traceback."""
+    show_logs()
+    try:
+        status = main() or ExitStatus.DONE
+    except InputError as error:
+        log.error("%s", error)
+        status = ExitStatus.BAD_INPUT
+    except JobError as error:
+        log.error("%s", error)
+        status = ExitStatus.FAILED
+    except KeyboardInterrupt:
+        status = ExitStatus.PREEMPTED
+    sys.exit(int(status))
+
+
+class FlagParser(argparse.ArgumentParser):
+    """A parser that takes its flags from models, and raises InputError."""
+
+    def __init__(self, prog: str, description: str = "", usage: str = "%(prog)s [flags]") -> None:
+        super().__init__(prog=prog, description=description, usage=usage, allow_abbrev=False)
+        self._fields: dict[str, FieldInfo] = {}
+
+    def add_config(self) -> None:
+        self.add_argument(
+            "--config",
+            type=Path,
+            metavar="FILE.toml",
+            default=argparse.SUPPRESS,
+            help="Read settings from this file. Its keys are the flags below; flags win.",
+        )
+
+    def add_fields(self, model: type[BaseModel], title: str = "flags", skip: Collection[str] = ()) -> None:
+        """Add a flag for each field. One that an earlier model has added serves both."""
+        group = self.add_argument_group(title)
+        for name, field in model.model_fields.items():
+            if name in skip or name in self._fields:
+                continue
+            self._fields[name] = field
+            options = {"dest": name, "default": argparse.SUPPRESS, **_flag_shape(name, field)}
+            group.add_argument(flag(name), help=_help(field), **options)
+            if "_" in name:
+                group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
+
+    def values(self, argv: Sequence[str]) -> dict[str, Any]:
+        """What the user gave, by field name and not yet validated."""
+        namespace, unknown = self.parse_known_args(argv)
+        if unknown:
+            # Only the name is shown: the value of a misspelt --rdzv-conf may hold a password.
+            name = unknown[0].partition("=")[0]
+            if name.startswith("-"):
+                self.error(f"unknown flag {name}{suggestion(name, map(flag, self._fields))}")
+            self.error(f"unexpected argument {name!r}")
+        values = vars(namespace)
+        return _read_config(values.pop("config"), self._fields) | values if "config" in values else values
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see {self.prog} --help")
+
+
+def validate(model: type[_Model], values: Mapping[str, Any]) -> _Model:
+    """Build `model` from those of `values` that are its fields, naming every problem in one line."""
+    try:
+        return model.model_validate({name: values[name] for name in model.model_fields if name in values})
+    except ValidationError as error:
+        raise InputError("; ".join(_describe(model, problem) for problem in error.errors())) from None
+
+
+def to_flags(settings: BaseModel) -> list[str]:
+    """The flags from which `parse_flags` builds the same settings again."""
+    argv = []
+    for name, value in settings.model_dump(exclude_unset=True, exclude_none=True).items():
+        if isinstance(value, bool):
+            argv.append(flag(name if value else f"no_{name}"))
+        else:
+            argv += [f"{flag(name)}={item}" for item in (value if isinstance(value, tuple) else [value])]
+    return argv
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A hint to follow the name of an unknown thing; empty if nothing is close."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def _read_config(file: Path, fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in _read_toml(file).items():
+        name = key.replace("-", "_")
+        if name not in fields:
+            hint = "; the file takes no tables" if isinstance(value, dict) else suggestion(name, fields)
+            raise InputError(f"{file}: unknown key {key!r}{hint}")
+        if name in values:
+            raise InputError(f"{file}: {name} is set twice, with dashes and with underscores")
+        repeats = _repeats(fields[name])
+        items = value if repeats and isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
+            raise InputError(f"{file}: {key} takes {'a list of plain values' if repeats else 'one value'}")
+        values[name] = [str(item) for item in items] if repeats else str(value)
+    return values
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise InputError(f"--config {file} is over {MAX_CONFIG_BYTES >> 20} MiB, too large for settings")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read --config {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"--config {file} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"--config {file} is not valid TOML: {error}") from None
+
+
+def _plain_type(field: FieldInfo) -> Any:
+    """The field's type, less `| None`."""
+    if get_origin(field.annotation) in (Union, UnionType):
+        return next(option for option in get_args(field.annotation) if option is not NoneType)
+    return field.annotation
+
+
+def _repeats(field: FieldInfo) -> bool:
+    return get_origin(_plain_type(field)) is tuple
+
+
+def _flag_shape(name: str, field: FieldInfo) -> dict[str, Any]:
+    kind = _plain_type(field)
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if _repeats(field):
+        kind = get_args(kind)[0]
+    if get_origin(kind) is Literal:
+        placeholder = "|".join(get_args(kind))
+    else:
+        placeholder = _PLACEHOLDERS.get(kind, name.rpartition("_")[2].upper())
+    return {"action": "append" if _repeats(field) else "store", "metavar": placeholder}
+
+
+def _help(field: FieldInfo) -> str:
+    notes = [field.description or ""]
+    if _repeats(field):
+        notes.append("May be repeated.")
+    default = field.get_default(call_default_factory=True)
+    if field.is_required():
+        notes.append("Required.")
+    elif default is not False and default not in (None, "", ()) and "Default" not in notes[0]:
+        notes.append(f"Default: {' '.join(map(str, default)) if _repeats(field) else default}")
+    return " ".join(notes).replace("%", "%%")
+
+
+def _describe(model: type[BaseModel], problem: ErrorDetails) -> str:
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
+    if not problem["loc"]:
+        return message
+    name = str(problem["loc"][0])
+    if problem["type"] == "missing":
+        return f"{flag(name)} is required"
+    # A field that hides from repr holds a secret.
+    shown = f" {problem['input']!r:.80}" if model.model_fields[name].repr else ""
+    return f"{flag(name)}{shown}: {message}"
