@@ -1,0 +1,62 @@
+"""Durations, numbers and events in the words that status and the report share."""
+
+from typing import Any
+
+from elastic_opd.log import printable
+
+_LOSSES = {
+    "died": "died",
+    "silent": "fell silent",
+    "preempted": "was preempted",
+    "restarted": "was restarted",
+}
+_HEADLINES = {
+    "generation": "generation {generation}, world size {world_size}",
+    "join": "{node} joined",
+    "loss": "{node} {how}",
+    "reshard": "regrouped at step {step} in {seconds}, {moved} moved",
+    "copy": "{worker} copied the state in {seconds}",
+    "straggler": "{worker} is a straggler",
+    "restart": "{node} restarted its workers",
+    "waiting": "waiting with {nodes} of {needed} nodes",
+    "checkpoint": "checkpoint at step {step}",
+    "resume": "resumed at step {step}, {rewound} rewound",
+    "end": "{state}",
+}
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 48 else f"{hours // 24} days {hours % 24} h"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def one_line(text: str, most: int = 300) -> str:
+    """Users' text, fit for a label or a table's cell."""
+    line = printable(" ".join(text.split())).encode(errors="backslashreplace").decode()
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def headline(event: dict[str, Any]) -> str:
+    """What happened, without its cause."""
+    fields = event | {
+        "how": _LOSSES.get(event.get("how", ""), "was lost"),
+        "seconds": duration(event.get("seconds", 0)),
+        "moved": counted(event.get("moved", 0), "task"),
+        "rewound": counted(event.get("rewound", 0), "step"),
+    }
+    return one_line(_HEADLINES.get(event["kind"], "{kind}").format_map(fields))
