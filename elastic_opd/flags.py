@@ -6,6 +6,7 @@ string in a string field, and `steps = true` is as wrong in a file as `--steps t
 
 import argparse
 import difflib
+import os
 import sys
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -78,8 +79,8 @@ class FlagParser(argparse.ArgumentParser):
             if "_" in name:
                 group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)
 
-    def values(self, argv: Sequence[str]) -> dict[str, Any]:
-        """What the user gave, by field name and not yet validated."""
+    def values(self, argv: Sequence[str], environment: Mapping[str, str] = {}) -> dict[str, Any]:
+        """What the user gave, not yet validated: flags over `environment` over the file, by field name."""
         namespace, unknown = self.parse_known_args(argv)
         if unknown:
             # Only the name is shown: the value of a misspelt --rdzv-conf may hold a password.
@@ -87,19 +88,29 @@ class FlagParser(argparse.ArgumentParser):
             if name.startswith("-"):
                 self.error(f"unknown flag {name}{suggestion(name, map(flag, self._fields))}")
             self.error(f"unexpected argument {name!r}")
-        values = vars(namespace)
-        return _read_config(values.pop("config"), self._fields) | values if "config" in values else values
+        flags = vars(namespace)
+        file = _read_config(flags.pop("config"), self._fields) if "config" in flags else {}
+        return {**file, **environment, **flags}
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")
 
 
-def validate(model: type[_Model], values: Mapping[str, Any]) -> _Model:
-    """Build `model` from those of `values` that are its fields, naming every problem in one line."""
+def validate(model: type[_Model], values: Mapping[str, Any], labels: Mapping[str, str] = {}) -> _Model:
+    """Build `model` from those of `values` that are its fields, naming every problem in one line.
+
+    A problem is named by its flag, unless `labels` has another name for that field.
+    """
+    # No shell has expanded a ~ that comes from a file, or after an equals sign.
+    given = {
+        name: os.path.expanduser(values[name]) if _plain_type(field) is Path else values[name]
+        for name, field in model.model_fields.items()
+        if name in values
+    }
     try:
-        return model.model_validate({name: values[name] for name in model.model_fields if name in values})
+        return model.model_validate(given)
     except ValidationError as error:
-        raise InputError("; ".join(_describe(model, problem) for problem in error.errors())) from None
+        raise InputError("; ".join(_describe(model, problem, labels) for problem in error.errors())) from None
 
 
 def to_flags(settings: BaseModel) -> list[str]:
@@ -174,8 +185,10 @@ def _flag_shape(name: str, field: FieldInfo) -> dict[str, Any]:
         kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
         placeholder = "|".join(get_args(kind))
+    elif name.endswith(("_timeout", "_seconds")):
+        placeholder = "SECONDS"
     else:
-        placeholder = _PLACEHOLDERS.get(kind, name.rpartition("_")[2].upper())
+        placeholder = _PLACEHOLDERS.get(kind, name.partition("_per_")[0].rpartition("_")[2].upper())
     return {"action": "append" if _repeats(field) else "store", "metavar": placeholder}
 
 
@@ -191,7 +204,7 @@ def _help(field: FieldInfo) -> str:
     return " ".join(notes).replace("%", "%%")
 
 
-def _describe(model: type[BaseModel], problem: ErrorDetails) -> str:
+def _describe(model: type[BaseModel], problem: ErrorDetails, labels: Mapping[str, str]) -> str:
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should", 1)
     if not problem["loc"]:
         return message
@@ -200,4 +213,4 @@ def _describe(model: type[BaseModel], problem: ErrorDetails) -> str:
         return f"{flag(name)} is required"
     # A field that hides from repr holds a secret.
     shown = f" {problem['input']!r:.80}" if model.model_fields[name].repr else ""
-    return f"{flag(name)}{shown}: {message}"
+    return f"{labels.get(name, flag(name))}{shown}: {message}"

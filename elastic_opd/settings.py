@@ -1,15 +1,41 @@
 """How a node is launched. Names and meanings follow torchrun."""
 
+import math
+import os
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_WORKERS_PER_NODE = 1024
+
+_DEADLINE_OPTIONS = ("join_timeout", "timeout", "store_timeout")
+# These tune parts of torchrun's own backends that have no counterpart here.
+_IGNORED_OPTIONS = (
+    "close_timeout",
+    "heartbeat_timeout",
+    "is_host",
+    "keep_alive_interval",
+    "keep_alive_max_attempt",
+    "last_call_timeout",
+    "rank",
+    "read_timeout",
+    "store_type",
+    "use_libuv",
+)
 
 
 class LaunchSettings(BaseModel):
     """What `elastic_opd.launch` needs to run one node."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,  # rdzv_conf may hold a password
+    )
 
     script: str | None = None
     """The Python file that each worker runs."""
@@ -21,11 +47,11 @@ class LaunchSettings(BaseModel):
     run_dir: Path
     """The run directory. Every node of a job must see the same one."""
     nnodes: str = "1:"
-    """How many nodes the job needs and takes: N, MIN:MAX, or MIN: for no maximum."""
+    """How many nodes the job needs and takes: N, MIN:MAX, or MIN: for no maximum. Default: 1 to any."""
     nproc_per_node: str = "1"
     """Workers on this node: a number, or gpu, cpu or auto for one on each."""
     rdzv_backend: Literal["embedded", "etcd"] = "embedded"
-    """Where nodes meet: embedded (one machine, no server) or etcd."""
+    """Where nodes meet: embedded (one machine, no server) or etcd. Default: etcd if there is an endpoint."""
     rdzv_endpoint: str = ""
     """The etcd servers, as HOST:PORT[,HOST:PORT...]."""
     rdzv_id: str = ""
@@ -49,6 +75,89 @@ class LaunchSettings(BaseModel):
     metrics_port: int | None = Field(None, ge=1, le=65535)
     """Serve Prometheus metrics at GET /metrics on this port."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_an_endpoint_for_etcd(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("rdzv_endpoint"):
+            return {"rdzv_backend": "etcd"} | values
+        return values
+
+    @field_validator("run_dir", mode="before")
+    @classmethod
+    def _refuse_an_empty_path(cls, path: Any) -> Any:
+        if path == "":
+            raise ValueError("should name a folder")
+        return path
+
+    @field_validator("script", mode="before")
+    @classmethod
+    def _accept_a_path(cls, script: Any) -> Any:
+        return str(script) if isinstance(script, Path) else script
+
+    @field_validator("nnodes")
+    @classmethod
+    def _check_nnodes(cls, nnodes: str) -> str:
+        match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{0,9}))?", nnodes)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+            raise ValueError("should be N, MIN:MAX or MIN:, with 1 <= MIN <= MAX")
+        return nnodes
+
+    @field_validator("nproc_per_node")
+    @classmethod
+    def _check_nproc_per_node(cls, count: str) -> str:
+        is_number = re.fullmatch("[0-9]{1,9}", count) and 1 <= int(count) <= MAX_WORKERS_PER_NODE
+        if not is_number and count not in ("gpu", "cpu", "auto"):
+            raise ValueError(f"should be a number from 1 to {MAX_WORKERS_PER_NODE}, or gpu, cpu or auto")
+        return count
+
+    @field_validator("rdzv_backend", mode="before")
+    @classmethod
+    def _map_torchrun_backends(cls, backend: Any) -> Any:
+        if backend in ("c10d", "static"):
+            raise ValueError(
+                "its host is a single point of failure. Use etcd (--rdzv-backend etcd --rdzv-endpoint "
+                "HOST:PORT --rdzv-id ID), or launch with stock torchrun (torchrun ... -m elastic_opd.train)"
+            )
+        return "etcd" if backend in ("etcd-v2", "etcd-v3") else backend
+
+    @field_validator("rdzv_conf")
+    @classmethod
+    def _check_rdzv_conf(cls, conf: str) -> str:
+        options = _parse_options(conf)
+        for key in _DEADLINE_OPTIONS:
+            if key in options and not _is_seconds(options[key]):
+                raise ValueError(f"{key} should be a positive number of seconds")
+        return conf
+
+    @model_validator(mode="after")
+    def _check_paths(self) -> Self:
+        if (self.script is None) == (self.module is None):
+            raise ValueError("name either a script or a module for the workers to run")
+        if self.script is not None and not os.path.isfile(self.script):
+            raise ValueError(f"there is no script {self.script!r}; for a module, use -m MODULE")
+        if os.path.exists(self.run_dir) and not self.run_dir.is_dir():
+            raise ValueError(f"--run-dir {self.run_dir} is a file; name a folder, new or of an earlier run")
+        return self
+
+    @model_validator(mode="after")
+    def _check_store(self) -> Self:
+        if self.rdzv_backend == "etcd":
+            if not self.rdzv_endpoint:
+                raise ValueError("etcd needs --rdzv-endpoint HOST:PORT[,HOST:PORT...]")
+            if not self.rdzv_id:
+                raise ValueError("etcd needs --rdzv-id, a name that keeps this job apart from others there")
+        elif self.rdzv_endpoint:
+            raise ValueError("the embedded store has no --rdzv-endpoint; drop it, or use --rdzv-backend etcd")
+        elif self.rdzv_options:
+            raise ValueError("without --rdzv-endpoint, --rdzv-conf takes only join_timeout and store_timeout")
+        return self
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        if self.health_port and self.health_port == self.metrics_port:
+            raise ValueError("--health-port and --metrics-port must differ")
+        return self
+
     @property
     def min_nodes(self) -> int:
         return int(self.nnodes.partition(":")[0])
@@ -60,13 +169,13 @@ class LaunchSettings(BaseModel):
 
     @property
     def rdzv_options(self) -> dict[str, str]:
-        """`rdzv_conf`, less the two deadlines below: what the store itself reads."""
-        return {k: v for k, v in self._conf.items() if k not in ("join_timeout", "store_timeout")}
+        """`rdzv_conf`, less the deadlines and torchrun's own tuning: what the store itself reads."""
+        return {k: v for k, v in self._conf.items() if k not in _DEADLINE_OPTIONS + _IGNORED_OPTIONS}
 
     @property
     def join_timeout(self) -> float:
         """Seconds that the job may stay below its minimum size."""
-        return float(self._conf.get("join_timeout", 600))
+        return float(self._conf.get("join_timeout", self._conf.get("timeout", 600)))
 
     @property
     def store_timeout(self) -> float:
@@ -75,4 +184,22 @@ class LaunchSettings(BaseModel):
 
     @property
     def _conf(self) -> dict[str, str]:
-        return dict(pair.split("=", 1) for pair in self.rdzv_conf.split(",") if pair)
+        return _parse_options(self.rdzv_conf)
+
+
+def _parse_options(conf: str) -> dict[str, str]:
+    options = {}
+    for number, pair in enumerate(filter(str.strip, conf.split(",")), start=1):
+        key, _, value = map(str.strip, pair.partition("="))
+        if not key or not value:
+            # Named by its place, since it may be the tail of a password.
+            raise ValueError(f"item {number} should be KEY=VALUE; a value cannot hold a comma")
+        options[key] = value
+    return options
+
+
+def _is_seconds(text: str) -> bool:
+    try:
+        return 0 < float(text) < math.inf
+    except ValueError:
+        return False

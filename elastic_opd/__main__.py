@@ -1,0 +1,3 @@
+from elastic_opd.cli import main
+
+main()
