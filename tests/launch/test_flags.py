@@ -1,0 +1,153 @@
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, ConfigDict, Field
+
+from elastic_opd.errors import InputError, JobError
+from elastic_opd.flags import MAX_CONFIG_BYTES, parse_flags, run_program, to_flags
+
+
+class Example(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    job_name: str
+    """What the job is called."""
+    step_count: int = Field(3, ge=1)
+    """Takes 100% of the time."""
+    rate: float = 0.5
+    save_rows: bool = False
+    exact: bool = True
+    sinks: tuple[str, ...] = ()
+    loss: Literal["kl", "jsd"] = "kl"
+    note: str | None = None
+    folder: Path | None = None
+    secret: int = Field(0, repr=False)
+
+
+def parse(*argv):
+    return parse_flags(Example, [str(word) for word in argv], prog="example")
+
+
+def refusal(*argv):
+    with pytest.raises(InputError) as caught:
+        parse(*argv)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        file = tmp_path / "settings.toml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    return write
+
+
+def test_flags_win_over_the_file_which_wins_over_defaults(config):
+    file = config('job-name = "file"\nstep_count = 7\nsinks = ["a", "b"]\nsave-rows = true\nexact = false')
+    from_file = Example(job_name="file", step_count=7, sinks=("a", "b"), save_rows=True, exact=False)
+    assert parse("--config", file) == from_file
+    overridden = parse("--step-count", 9, "--config", file, "--sinks", "c", "--no-save-rows")
+    assert overridden == Example(job_name="file", step_count=9, sinks=("c",), exact=False)
+
+
+def test_dashes_and_underscores_name_the_same_flag():
+    parsed = parse("--job_name=a", "--step_count", 4, "--step-count", 5, "--save_rows")
+    assert parsed == Example(job_name="a", step_count=5, save_rows=True)
+
+
+@pytest.mark.parametrize("text", ["007", "null", "None", "1e3", "true", "[1, 2]", "a,b", "", " x ", "@file"])
+def test_strings_stay_as_typed(text):
+    parsed = parse("--job-name", text, "--note", text, "--sinks", text, "--sinks", "last")
+    assert (parsed.job_name, parsed.note, parsed.sinks) == (text, text, (text, "last"))
+
+
+def test_a_file_may_come_from_windows_and_give_one_item_for_a_list(config):
+    file = config(b'\xef\xbb\xbfjob_name = 12\r\nsinks = "a"\r\nfolder = "~/runs"\r\n')
+    assert parse("--config", file) == Example(job_name="12", sinks=("a",), folder=Path.home() / "runs")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("step_cuont = 1", "unknown key 'step_cuont' (did you mean step_count?)"),
+        ("[train]\nrate = 1", "unknown key 'train'; the file takes no tables"),
+        ("step_count = 1\nstep-count = 2", "step_count is set twice"),
+        ("step_count = true", "--step-count 'True': should be a valid integer"),
+        ("rate = [1, 2]", "rate takes one value"),
+        ("sinks = [[1]]", "sinks takes a list of plain values"),
+        ("rate: 1", "is not valid TOML"),
+        ("rate = 1".encode("utf-16"), "is not UTF-8"),
+        pytest.param("#" * (MAX_CONFIG_BYTES + 1), "is over 1 MiB", id="huge"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(config, content, message):
+    assert message in refusal("--job-name", "a", "--config", config(content))
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--step-cuont 1", "unknown flag --step-cuont (did you mean --step-count?)"),
+        ("--step 1", "unknown flag --step"),
+        ("stray", "unexpected argument 'stray'"),
+        ("--rate", "--rate: expected one argument"),
+        ("--loss mse", "--loss 'mse': should be 'kl' or 'jsd'"),
+        ("--config nowhere.toml", "cannot read --config nowhere.toml: No such file"),
+        ("--step-count 0", "--job-name is required; --step-count '0': should be greater than or equal to 1"),
+    ],
+)
+def test_a_bad_flag_is_refused_with_the_cause(argv, message):
+    assert message in refusal(*argv.split())
+
+
+@pytest.mark.parametrize("argv", ["--secret hunter2", "--secrte=hunter2", "--secrte hunter2", "key=hunter2"])
+def test_a_secret_is_never_echoed(argv):
+    assert "hunter2" not in refusal(*argv.split())
+
+
+def test_help_shows_each_docstring_and_default(capsys):
+    with pytest.raises(SystemExit) as caught:
+        parse("--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert caught.value.code == 0
+    assert "--job-name NAME What the job is called. Required." in text
+    assert "--step-count N Takes 100% of the time. Default: 3" in text
+    assert "--step_count" not in text
+
+
+words = st.text() | st.sampled_from(["--help", "-x", "a=b"])
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(
+    st.builds(
+        Example,
+        job_name=words,
+        rate=st.floats(allow_nan=False),
+        exact=st.booleans(),
+        sinks=st.lists(words).map(tuple),
+        note=st.none() | words,
+    )
+)
+def test_settings_survive_the_trip_to_a_workers_command_line(example):
+    assert parse(*to_flags(example)) == example
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(InputError("no \x1b[2J"), 2), (JobError("no \x1b[2J"), 1), (KeyboardInterrupt(), 143)],
+)
+def test_an_expected_error_becomes_a_status_and_at_most_one_plain_line(error, status, capsys):
+    def main():
+        raise error
+
+    with pytest.raises(SystemExit) as caught:
+        run_program(main)
+    assert caught.value.code == status
+    assert capsys.readouterr().err == ("" if status == 143 else "elastic-opd: error: no \\x1b[2J\n")
