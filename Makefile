@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: test quick lint demo chaos simulate test-models test-kubernetes bench
+.PHONY: test quick lint demo chaos simulate test-models test-kubernetes test-packaging bench
 
 test: lint $(BIN)/etcd
 	pytest -n 2 --dist worksteal
 
 quick: $(INSTALLED)
-	pytest -n 2 -m 'not slow and not kubernetes and not models'
+	pytest -n 2 -m 'not slow and not kubernetes and not models and not packaging'
 
 lint: $(INSTALLED)
 	ruff check .
@@ -29,6 +29,12 @@ simulate: $(INSTALLED)
 test-models: $(INSTALLED)
 	pytest -m models
 
+test-kubernetes: $(INSTALLED) $(BIN)/etcd $(BIN)/kube-apiserver
+	pytest -m kubernetes tests/launch
+
+test-packaging: $(INSTALLED)
+	pytest -m packaging tests/launch
+
 bench: $(INSTALLED) $(BIN)/etcd
 	python -m benchmarks $(ARGS)
 
@@ -39,3 +45,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(BIN)/etcd: | $(INSTALLED)
 	scripts/install-etcd $(VENV)
+
+# The package also holds a kubelet, which must never run here, so only these three go on PATH.
+$(BIN)/kube-apiserver: | $(INSTALLED)
+	@command -v micromamba >/dev/null || { echo "The Kubernetes programs come from conda-forge: install micromamba." >&2; exit 1; }
+	micromamba create --quiet --yes --override-channels --channel conda-forge --prefix $(CURDIR)/$(VENV)/kubernetes \
+		kubernetes-server=1.34 kubernetes-client=1.34
+	ln -sf $(addprefix ../kubernetes/bin/,kubectl kube-controller-manager kube-apiserver) $(BIN)/
