@@ -1,0 +1,65 @@
+"""What every reader of prompts yields, and the limits that all of them keep."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from io import TextIOWrapper
+from typing import IO, Any, Literal
+
+from elastic_opd.errors import InputError
+
+GIB = 1 << 30
+MAX_BYTES = 8 * GIB
+MAX_ROWS = 50_000_000
+MAX_JSON_BYTES = 1 * GIB
+"""For a single JSON document, which is parsed whole."""
+MAX_ROW_CHARACTERS = 16_000_000
+
+
+@dataclass(frozen=True)
+class Records:
+    """The unchecked rows of one file, each with the number by which a message can point at it."""
+
+    name: str
+    unit: Literal["line", "row"]
+    numbered: Iterable[tuple[int, Any]]
+    is_table: bool = False
+    """Whether cells may hold JSON in place of a list."""
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+def check_size(name: str, *, size: int = 0, rows: int = 0, slack: int = 1) -> None:
+    """Refuse a source beyond the limits. `slack` allows for a `size` that includes our own overhead."""
+    if size > MAX_BYTES * slack:
+        raise InputError(f"{name}: larger than the limit of {MAX_BYTES / GIB:g} GiB; use a part of it")
+    if rows > MAX_ROWS:
+        raise InputError(f"{name}: more than the limit of {MAX_ROWS:,} rows; use a part of it")
+
+
+def text_lines(name: str, stream: IO[bytes], limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    """The lines of UTF-8 text, each ending in a plain newline whatever the file has."""
+    number = 0
+    try:
+        with TextIOWrapper(stream, encoding="utf-8-sig") as text:
+            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+                if "\0" in line:
+                    raise _not_utf8(name, number, 0)
+                if len(line) > limit:
+                    raise InputError(
+                        f"{name}, line {number}: longer than the limit of {limit:,} characters; "
+                        "put each row on a line of its own"
+                    )
+                # Files that were joined with cat have a byte-order mark at each seam.
+                yield line.removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        # Text is decoded a block ahead of the line that was last read.
+        number += 1 + error.object.count(b"\n", 0, error.start)
+        raise _not_utf8(name, number, error.object[error.start]) from None
+
+
+def _not_utf8(name: str, line: int, byte: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: the encoding is not UTF-8 (byte 0x{byte:02x}); save the file as UTF-8"
+    )
