@@ -32,7 +32,7 @@ class TinyPair:
 
 
 def save_pair(folder, architecture="gpt2", *, prompts=24):
-    """A student, a teacher and prompts.jsonl under `folder`. The architecture is a model type: gpt2, llama."""
+    """A student, a teacher and prompts.jsonl under `folder`. The architecture is a model type."""
     folder = Path(folder)
     return TinyPair(
         save_model(folder / "student", architecture, seed=1),
@@ -71,7 +71,7 @@ def build_model(architecture="gpt2", *, seed=1, **config):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | config))
 
 
-def build_tokenizer(words=WORDS, *, eos="<eos>", bos=None, chat_template=CHAT_TEMPLATE):
+def build_tokenizer(words=WORDS, *, eos="<eos>", bos=None, chat_template=None):
     """One token a word. As in GPT-2, padding is the EOS token."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast

@@ -1,0 +1,34 @@
+"""The distillation worker: under the agent, under torchrun, or as one plain process."""
+
+import sys
+from collections.abc import Sequence
+
+from elastic_opd.flags import parse_flags, run_program
+from elastic_opd.train.settings import TrainSettings
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse_flags(
+        TrainSettings, argv, prog="python -m elastic_opd.train", description=str(TrainSettings.__doc__)
+    )
+    if not settings.dry_run:
+        settings.run_directory()
+
+    # Imported late, so that --help and a bad flag answer at once.
+    from elastic_opd.train.inputs import Inputs
+    from elastic_opd.train.loading import prepare_process
+
+    prepare_process(settings.threads)
+    inputs = Inputs(settings)
+    if settings.dry_run:
+        from elastic_opd.train.dry_run import describe
+
+        print(describe(inputs))
+    else:
+        from elastic_opd.train.loop import Training
+
+        Training(inputs).run()
+
+
+if __name__ == "__main__":
+    run_program(lambda: main(sys.argv[1:]))

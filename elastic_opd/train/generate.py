@@ -1,0 +1,28 @@
+"""The generation worker: under the agent, under torchrun, or as one plain process."""
+
+import sys
+from collections.abc import Sequence
+
+from elastic_opd.flags import parse_flags, run_program
+from elastic_opd.train.settings import GenerateSettings
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse_flags(
+        GenerateSettings,
+        argv,
+        prog="python -m elastic_opd.train.generate",
+        description=str(GenerateSettings.__doc__),
+    )
+    settings.run_directory()
+
+    # Imported late, so that --help and a bad flag answer at once.
+    from elastic_opd.train.generation import Generation
+    from elastic_opd.train.loading import prepare_process
+
+    prepare_process(settings.threads)
+    Generation(settings).run()
+
+
+if __name__ == "__main__":
+    run_program(lambda: main(sys.argv[1:]))

@@ -1,0 +1,94 @@
+"""Faster linear layers for any model: no work on padding, and oneDNN's kernels on the CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+class RealTokens(NamedTuple):
+    shape: torch.Size
+    """[rows, length] of a padded batch."""
+    positions: Tensor
+    """Where its real tokens are, once it is flattened."""
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "RealTokens | None":
+        return None if mask.all() else cls(mask.shape, mask.flatten().nonzero()[:, 0])
+
+
+class LinearLayers:
+    """Takes over `forward` in a model's linear layers. Their parameters stay as they are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.real_tokens: RealTokens | None = None
+        for layer in model.modules():
+            if type(layer) in (nn.Linear, Conv1D):
+                layer.forward = partial(self._forward, layer)
+
+    @contextmanager
+    def only_on(self, real_tokens: RealTokens | None) -> Iterator[None]:
+        """Give zeros for padding. No real token attends to padding, so no result changes."""
+        outer, self.real_tokens = self.real_tokens, real_tokens
+        try:
+            yield
+        finally:
+            self.real_tokens = outer
+
+    def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        real = self.real_tokens
+        if real is None or inputs.shape[:-1] != real.shape:
+            outputs = _linear(rows, weight, layer.bias)
+        else:
+            outputs = _linear(rows.index_select(0, real.positions), weight, layer.bias)
+            outputs = outputs.new_zeros(len(rows), len(weight)).index_copy_(0, real.positions, outputs)
+        return outputs.view(*inputs.shape[:-1], len(weight))
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
+    if (
+        rows.is_cpu
+        and rows.dtype == weight.dtype == torch.float32
+        and len(rows) > 0
+        and torch.backends.mkldnn.is_available()
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        product = _OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_linear
+        return product(rows, weight, bias)
+    return nn.functional.linear(rows, weight, bias)
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """rows @ weight.T + bias, by the operator that torch.compile emits. `weight` may be transposed."""
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        return _onednn_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        for_rows = for_weight = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_rows = _onednn_linear(gradient, weight.T)
+        if ctx.needs_input_grad[1]:  # laid out like the weight, or autograd would copy it
+            if weight.is_contiguous():
+                for_weight = _onednn_linear(gradient.T, rows.T)
+            else:
+                for_weight = _onednn_linear(rows.T, gradient.T).T
+        if ctx.needs_input_grad[2]:
+            for_bias = gradient.sum(0)
+        return for_rows, for_weight, for_bias
