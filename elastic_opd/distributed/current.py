@@ -34,13 +34,13 @@ def pack_broadcast(data: Any) -> bytes:
     try:
         pickled = pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
-        reason = f"the data to broadcast cannot be pickled: {type(error).__name__}: {error}"
+        reason = f"the data to send cannot be pickled: {type(error).__name__}: {error}"
     else:
         if len(pickled) <= MAX_BROADCAST_BYTES:
             return _DATA + pickled
         reason = (
-            f"the data to broadcast is too large: {len(pickled):,} bytes exceeds the limit of "
-            f"{MAX_BROADCAST_BYTES:,}. Write it to a shared file and broadcast the path"
+            f"the data to send is too large: {len(pickled):,} bytes exceeds the limit of "
+            f"{MAX_BROADCAST_BYTES:,}. Write it to a shared file and send the path"
         )
     return _REFUSAL + reason.encode(errors="backslashreplace")
 
@@ -52,6 +52,4 @@ def unpack_broadcast(packed: bytes) -> Any:
     try:
         return pickle.loads(memoryview(packed)[1:])
     except Exception as error:
-        raise ValueError(
-            f"the broadcast data cannot be unpickled: {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"the data sent cannot be unpickled: {type(error).__name__}: {error}") from error

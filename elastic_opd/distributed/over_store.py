@@ -1,0 +1,157 @@
+"""Meeting over a torch store alone, before there is a process group or after it broke.
+
+A meeting lives in one key, changed by compare-and-set. No process counts its calls, so one that
+restarts is in step at once, and the seat of one that died while it waited is given away.
+"""
+
+import json
+import random
+import threading
+import time
+import uuid
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from elastic_opd.distributed.sharding import check_rank
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_ROLL_CALL_SECONDS = 2.0
+_LEAVING_SECONDS = 5.0
+
+
+def collect_names(
+    store: "Store", rank: int, name: str, world_size: int, *, timeout: float | timedelta | None = None
+) -> dict[str, int]:
+    """Every rank's name, mapped to its rank.
+
+    Raises ValueError on every rank if a name or a rank is taken twice, and TimeoutError if not
+    all have called within `timeout` seconds (default: the store's timeout).
+    """
+    check_rank(rank, world_size)
+    entries = sorted(_gather(store, "collect_names", [rank, name], world_size, timeout))
+    ranks = [other_rank for other_rank, _ in entries]
+    if ranks != list(range(world_size)):
+        raise ValueError(f"each rank from 0 to {world_size - 1} must call once, but the callers were {ranks}")
+    names: dict[str, int] = {}
+    for other_rank, other_name in entries:
+        if names.setdefault(other_name, other_rank) != other_rank:
+            raise ValueError(
+                f"the name {other_name!r} is not unique: ranks {names[other_name]} and {other_rank} share it"
+            )
+    return names
+
+
+def sync_call_count(
+    store: "Store", world_size: int, active_calls: int = 0, *, timeout: float | timedelta | None = None
+) -> int:
+    """Wait for all ranks, and return the sum of their `active_calls`. Can be called again and again.
+
+    Raises TimeoutError if not all have called within `timeout` seconds (default: the store's
+    timeout). A call that timed out does not count.
+    """
+    check_rank(0, world_size)
+    return sum(_gather(store, "sync_call_count", int(active_calls), world_size, timeout))
+
+
+@dataclass
+class _Meeting:
+    """Once every seat is taken there is a roll call, and the meeting is held when all have answered."""
+
+    seats: dict[str, Any] = field(default_factory=dict)
+    answered: list[str] = field(default_factory=list)
+    result: list[Any] = field(default_factory=list)
+    """Of the last meeting held, kept for the callers in `unread`."""
+    unread: list[str] = field(default_factory=list)
+
+    def attend(self, caller: str, value: Any, size: int) -> None:
+        if len(self.seats) < size:
+            self.seats[caller] = value
+        if len(self.seats) == size and caller in self.seats and caller not in self.answered:
+            self.answered.append(caller)
+        if len(self.answered) == size:
+            # All ranks are here, so whoever has not read the previous result is dead.
+            self.result, self.unread = list(self.seats.values()), self.answered
+            self.seats, self.answered = {}, []
+
+    def evict_silent(self, size: int) -> None:
+        """Harmless to one that was only slow: it sits down again."""
+        if len(self.seats) == size:
+            self.seats, self.answered = {caller: self.seats[caller] for caller in self.answered}, []
+
+    def leave(self, caller: str) -> None:
+        if caller in self.unread:
+            self.unread.remove(caller)
+        if caller in self.seats:
+            del self.seats[caller]
+            self.answered = []
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self), separators=(",", ":")).encode()
+
+
+def _gather(
+    store: "Store", purpose: str, value: Any, size: int, timeout: float | timedelta | None
+) -> list[Any]:
+    timeout = store.timeout if timeout is None else timeout
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    outcome: Future[list[Any]] = Future()
+    give_up = threading.Event()
+
+    def meet() -> None:
+        try:
+            outcome.set_result(_meet(store, purpose, value, size, seconds, give_up))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # On a thread, because a call to a store whose host is frozen never returns.
+    threading.Thread(target=meet, name=purpose, daemon=True).start()
+    try:
+        wait([outcome], min(seconds, threading.TIMEOUT_MAX))
+    finally:
+        give_up.set()
+    if not wait([outcome], _LEAVING_SECONDS).done:
+        raise TimeoutError(f"{purpose} timed out after {seconds:g} s: the store does not answer")
+    return outcome.result()
+
+
+def _meet(
+    store: "Store", purpose: str, value: Any, size: int, seconds: float, give_up: threading.Event
+) -> list[Any]:
+    key, caller = f"elastic_opd/{purpose}", uuid.uuid4().hex[:12]
+    alone = _Meeting(seats={caller: value}).encode()
+    jitter = random.Random()
+    last_seen, changed_at, pause = b"", 0.0, 0.0005
+    while True:
+        # Reads the key, or makes it: `get` would block on one that is absent.
+        seen = store.compare_set(key, b"", alone)  # type: ignore[arg-type]
+        meeting = _Meeting(**json.loads(seen))
+        if seen != last_seen:
+            last_seen, changed_at = seen, time.monotonic()
+        present = list(meeting.seats.values())
+
+        if caller not in meeting.unread and not give_up.is_set():
+            if time.monotonic() - changed_at > min(_ROLL_CALL_SECONDS, seconds / 3):
+                meeting.evict_silent(size)
+            meeting.attend(caller, value, size)
+        held = caller in meeting.unread
+        if leaving := held or give_up.is_set():
+            meeting.leave(caller)
+
+        wanted = meeting.encode()
+        stored = wanted == seen or store.compare_set(key, seen, wanted) == wanted  # type: ignore[arg-type]
+        if stored and leaving:
+            if not meeting.seats and not meeting.unread:
+                # May unseat an early caller, who sits down again. No meeting is held without us.
+                store.delete_key(key)
+            if held:
+                return meeting.result
+            raise TimeoutError(
+                f"{purpose} timed out after {seconds:g} s with {len(present)} of {size} ranks, "
+                f"who sent {present}"
+            )
+        time.sleep(pause * jitter.uniform(0.5, 1.5))
+        pause = min(1.5 * pause, max(0.02, 0.002 * size))
