@@ -114,7 +114,7 @@ class _Node(specs.Role):
 
     def pre_proc(self, scheduler: str, dryrun_info: Any) -> Any:
         request = dryrun_info.request
-        if scheduler == "local_cwd":
+        if scheduler == "local":  # as local_cwd calls itself
             for replica in request.role_params[self.name]:
                 # TorchX's own environment need not be on PATH.
                 replica.args[:1] = [sys.executable, "-m", "elastic_opd"]

@@ -15,6 +15,7 @@ from elastic_opd.errors import ExitStatus, InputError
 from elastic_opd.flags import flag, parse_flags
 from elastic_opd.settings import LaunchSettings
 from elastic_opd.train.settings import GenerateSettings, TrainSettings
+from tests.launch.support import ROOT
 
 TRAIN = "train --student s --teacher t --prompts prompts.jsonl"
 ETCD = "--rdzv-endpoint 127.0.0.1:2379 --rdzv-id job"
@@ -57,6 +58,11 @@ def test_train_gives_the_agent_its_flags_and_the_workers_theirs(launched):
     assert parse_flags(TrainSettings, settings.args, prog="") == TrainSettings(
         student="s", teacher="t", prompts="prompts.jsonl", run_dir="out", lr=0.5, steps=9, save_rollouts=True
     )
+
+
+def test_the_settings_that_the_manifests_ship_are_valid(launched):
+    Path("job.toml").write_text((ROOT / "components/kubernetes/base/train.toml").read_text())
+    assert launched("train --config job.toml").run_dir.is_relative_to("/data")
 
 
 def test_generate_launches_its_own_worker(launched):
@@ -204,7 +210,7 @@ def test_help_does_not_import_torch(command):
 
 
 def test_the_manual_lists_every_launch_flag_and_exit_status():
-    page = Path(__file__).parents[2].joinpath("docs/settings.md").read_text()
+    page = (ROOT / "docs/settings.md").read_text()
     fields = dict(LaunchSettings.model_fields)
     for name in ("script", "module", "args"):
         del fields[name]

@@ -1,0 +1,101 @@
+"""What the launchers' tests share: the manual's commands, and a job whose pace the test sets."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from tests import tiny_models
+
+ROOT = Path(__file__).parents[2]
+QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+LOOP = """
+import sys, time, torch, elastic_opd
+
+with elastic_opd.join({"model": torch.nn.Linear(1, 1)}) as job:
+    for step in job.steps(int(sys.argv[sys.argv.index("--steps") + 1])):
+        job.map([0.05, 0.05], time.sleep)
+"""
+
+# Until the gate opens, each evaluation holds its step up. So the job cannot end before the test has
+# made its changes, and it still takes newcomers in between steps.
+_GATE = """
+import pathlib, time
+
+def score(prompt, completion, row):
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline and not pathlib.Path(__file__).with_name("open").exists():
+        time.sleep(0.05)
+    return 0.0
+"""
+
+
+def documented(page, text):
+    """The one command in the shell blocks of docs/`page` that holds `text`."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    (command,) = [line for line in lines if text in line]
+    return command
+
+
+def gated_job(folder, seen_as):
+    """Put a tiny job's files in `folder`, and return its settings as TOML for nodes that see it at `seen_as`.
+
+    Creating the file `open` there lets it run at full speed.
+    """
+    tiny_models.save_pair(folder)
+    tiny_models.save_prompts(folder / "held-out.jsonl", 1)
+    (folder / "gate.py").write_text(_GATE)
+    return f"""
+        run-dir = "{seen_as}/run"
+        student = "{seen_as}/student"
+        teacher = "{seen_as}/teacher"
+        prompts = "{seen_as}/prompts.jsonl"
+        eval-prompts = "{seen_as}/held-out.jsonl"
+        scorer = "{seen_as}/gate.py:score"
+        eval-every = 1
+        steps = 100
+        batch-size = 3
+        task-size = 1
+        max-new-tokens = 2
+        lr = 0.003
+    """
+
+
+def undisturbed_weights(folder):
+    """The weights of the gated job when one plain process runs it."""
+    folder.mkdir(exist_ok=True)
+    (folder / "job.toml").write_text(gated_job(folder, folder))
+    (folder / "open").touch()
+    subprocess.run([sys.executable, "-m", "elastic_opd.train", "--config", folder / "job.toml"], check=True)
+    return tiny_models.weights_hash(folder / "run")
+
+
+def wait_for_size(run, size):
+    """Wait for a new step that `size` workers took."""
+    seen = len(list(run.rows("metrics")))
+    sizes = lambda: [row["world_size"] for row in run.rows("metrics")][seen:]  # noqa: E731
+    wait_until(lambda: sizes()[-1:] == [size], f"a step with {size} workers")
+
+
+def wait_until(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.1)
+    return result
+
+
+def kill_tree(process):
+    """SIGKILL a process that the test started, and all below it, as the loss of its machine would."""
+    if process.poll() is None:
+        parent = psutil.Process(process.pid)
+        for member in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
