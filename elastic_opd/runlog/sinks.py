@@ -50,10 +50,13 @@ class _TensorBoard:
         older = list(folder.glob("events.out.tfevents.*.elastic-opd"))
         # TensorBoard reads files in the order of their names, and machines' clocks may disagree.
         number = 1 + max((int(file.name.split(".")[-2]) for file in older), default=0)
-        # The library's own file writer reopens its path, so a frozen predecessor would bring it back.
+        # The library's own file writer reopens its path, so a frozen predecessor would write to it again.
         self._records = RecordWriter((folder / f"events.out.tfevents.{number:010d}.elastic-opd").open("xb"))
         for file in older:
-            file.unlink(missing_ok=True)
+            # Emptied, not removed: a running TensorBoard never gets past a file that has vanished.
+            if file.stat().st_size:
+                file.unlink()
+                file.touch()
         self._add(file_version="brain.Event:2")
         # Tells a TensorBoard that is already running to forget what it read from the older file.
         self._add(step=0, session_log={"status": "START"})
@@ -92,12 +95,13 @@ class _WeightsAndBiases:
             dir=run.path,
             config=info.settings,
             reinit="create_new",  # the script may have a run of its own
-            settings=wandb.Settings(console="off", silent=True),
+            # Whichever machine happens to be main does not stand for the job, so it is not described.
+            settings=wandb.Settings(console="off", silent=True, x_disable_stats=True, x_disable_meta=True),
         )
         self._run.define_metric("*", step_metric="step")
         self._run.define_metric("eval/*", step_metric="eval/after_steps")
         # A server keeps what a resume rewound. Those steps come again with the same loss.
-        self._on_server = self._run.starting_step if self._run.resumed else 0
+        self._on_server = self._run.step
         self._count = 0
 
     def write(self, points: Iterable[_Point]) -> None:
