@@ -69,7 +69,18 @@ def _guarded(name: str, numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[i
 
 
 def _read_json_lines(name: str, stream: IO[bytes], field: str) -> Records:
-    return Records(name, "line", _parse_lines(name, text_lines(name, stream)))
+    first, lines = _peek(text_lines(name, stream), 2)
+    if first and (first[0].strip() in ("[", "{") or (len(first) == 1 and first[0].startswith("["))):
+        return _parse_document(name, lines, field)
+    return Records(name, "line", _parse_lines(name, lines))
+
+
+def _read_json(name: str, stream: IO[bytes], field: str) -> Records:
+    first, lines = _peek(text_lines(name, stream, MAX_JSON_BYTES), 2)
+    # Dataset.to_json, among others, writes JSON Lines under this extension.
+    if not first or (len(first) == 2 and _is_json_object(first[0])):
+        return Records(name, "line", _parse_lines(name, lines))
+    return _parse_document(name, lines, field)
 
 
 def _parse_lines(name: str, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
@@ -77,22 +88,39 @@ def _parse_lines(name: str, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
         try:
             yield number, from_json(line, cache_strings="keys")
         except ValueError as error:
-            if line.strip() in ("[", "{"):
-                raise InputError(
-                    f"{name}, line {number}: a row must be on one line; "
-                    "if the file is a single JSON list, rename it to .json"
-                ) from None
             if line.strip():
-                raise _bad_json(name, error, number) from None
+                raise _bad_json(name, line.rstrip(), error, first_line=number) from None
 
 
-def _bad_json(name: str, error: ValueError, line: int | None = None) -> InputError:
+def _parse_document(name: str, lines: Iterator[str], field: str) -> Records:
+    # The size of a packed or remote file shows only as it is read.
+    on_disk = os.path.getsize(name) if os.path.isfile(name) else 0
+    text = ""
+    while max(on_disk, len(text)) <= MAX_JSON_BYTES and (piece := "".join(islice(lines, 1 << 16))):
+        text += piece
+    if max(on_disk, len(text)) > MAX_JSON_BYTES:
+        raise InputError(
+            f"{name}: larger than the limit of {MAX_JSON_BYTES / GIB:g} GiB for one JSON document; "
+            "convert it to JSON Lines"
+        )
+    try:
+        document = from_json(text, cache_strings="keys")
+    except ValueError as error:
+        raise _bad_json(name, text.rstrip(), error, first_line=1) from None
+    return Records(name, "row", enumerate(_rows_of(name, document, field), 1))
+
+
+def _bad_json(name: str, text: str, error: ValueError, *, first_line: int) -> InputError:
     found = _JSON_POSITION.fullmatch(str(error))
-    if not found:
-        return InputError(f"{name}, line {line or 1}: not valid JSON ({error})")
-    cause = found[1].replace("EOF", "it ends")
-    column = f", at column {found[3]}" if found[3] != "0" else ""
-    return InputError(f"{name}, line {line or found[2]}: not valid JSON ({cause}{column})")
+    cause, line, column = (found[1], int(found[2]), int(found[3])) if found else (str(error), 1, 0)
+    lines = text.split("\n", line)
+    if line > len(lines) or (line > 1 and not column):  # the parser has gone past a line break
+        line, column = min(line - 1, len(lines)), 0
+    data = lines[line - 1].encode()
+    column = column or len(data)
+    near = data[max(0, column - 30) : column + 20].decode(errors="ignore").strip()
+    cause = cause.replace("EOF", "it breaks off")
+    return InputError(f"{name}, line {first_line + line - 1}: not valid JSON ({cause}), near {near!r}")
 
 
 def _is_json_object(line: str) -> bool:
@@ -115,32 +143,6 @@ def _peek(lines: Iterator[str], count: int) -> tuple[list[str], Iterator[str]]:
         if len(filled) == count:
             break
     return filled, chain(seen, lines)
-
-
-def _read_json(name: str, stream: IO[bytes], field: str) -> Records:
-    first, lines = _peek(text_lines(name, stream, MAX_JSON_BYTES), 2)
-    if not first or (len(first) == 2 and _is_json_object(first[0])):
-        # Dataset.to_json, among others, writes JSON Lines under this extension.
-        return Records(name, "line", _parse_lines(name, lines))
-    pieces, size = [], _size_on_disk(name)
-    characters = 0
-    while size <= MAX_JSON_BYTES and (piece := "".join(islice(lines, 4096))):
-        pieces.append(piece)
-        size = characters = characters + len(piece)
-    if size > MAX_JSON_BYTES:
-        raise InputError(
-            f"{name}: larger than the limit of {MAX_JSON_BYTES / GIB:g} GiB for one JSON document; "
-            "convert it to JSON Lines"
-        )
-    try:
-        document = from_json("".join(pieces), cache_strings="keys")
-    except ValueError as error:
-        raise _bad_json(name, error) from None
-    return Records(name, "row", enumerate(_rows_of(name, document, field), 1))
-
-
-def _size_on_disk(name: str) -> int:
-    return os.path.getsize(name) if os.path.isfile(name) else 0
 
 
 def _rows_of(name: str, document: Any, field: str) -> list[Any]:

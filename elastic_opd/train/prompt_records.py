@@ -1,5 +1,6 @@
 """What every reader of prompts yields, and the limits that all of them keep."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ MAX_ROWS = 50_000_000
 MAX_JSON_BYTES = 1 * GIB
 """For a single JSON document, which is parsed whole."""
 MAX_ROW_CHARACTERS = 16_000_000
+
+_CODE_FENCE = re.compile(r"```\w*\s*")
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,8 @@ class Records:
         return f"{self.name}, {self.unit} {number}"
 
 
-def check_size(name: str, *, size: int = 0, rows: int = 0, slack: int = 1) -> None:
-    """Refuse a source beyond the limits. `slack` allows for a `size` that includes our own overhead."""
-    if size > MAX_BYTES * slack:
+def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
+    if size > MAX_BYTES:
         raise InputError(f"{name}: larger than the limit of {MAX_BYTES / GIB:g} GiB; use a part of it")
     if rows > MAX_ROWS:
         raise InputError(f"{name}: more than the limit of {MAX_ROWS:,} rows; use a part of it")
@@ -44,22 +46,22 @@ def text_lines(name: str, stream: IO[bytes], limit: int = MAX_ROW_CHARACTERS) ->
     try:
         with TextIOWrapper(stream, encoding="utf-8-sig") as text:
             for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
-                if "\0" in line:
-                    raise _not_utf8(name, number, 0)
-                if len(line) > limit:
-                    raise InputError(
-                        f"{name}, line {number}: longer than the limit of {limit:,} characters; "
-                        "put each row on a line of its own"
-                    )
+                if "\0" in line or len(line) > limit or (number == 1 and _CODE_FENCE.fullmatch(line)):
+                    raise InputError(f"{name}, line {number}: {_flaw(line, limit)}")
                 # Files that were joined with cat have a byte-order mark at each seam.
                 yield line.removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         # Text is decoded a block ahead of the line that was last read.
         number += 1 + error.object.count(b"\n", 0, error.start)
-        raise _not_utf8(name, number, error.object[error.start]) from None
+        raise InputError(
+            f"{name}, line {number}: the encoding is not UTF-8 (byte 0x{error.object[error.start]:02x}); "
+            "save the file as UTF-8"
+        ) from None
 
 
-def _not_utf8(name: str, line: int, byte: int) -> InputError:
-    return InputError(
-        f"{name}, line {line}: the encoding is not UTF-8 (byte 0x{byte:02x}); save the file as UTF-8"
-    )
+def _flaw(line: str, limit: int) -> str:
+    if "\0" in line:
+        return "a NUL byte, as in UTF-16 or binary data; save the file as UTF-8 text without NULs"
+    if len(line) > limit:
+        return f"longer than the limit of {limit:,} characters; put each row on a line of its own"
+    return "a Markdown code fence; remove it, and the one at the end"

@@ -12,6 +12,9 @@ CheckedRow = tuple[Prompt, str | None, str | None, Any]
 """Prompt, completion, teacher and the record that they came from."""
 
 _ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEMPLATE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+"""What chat templates read of a message, besides its role and content."""
 _KINDS = {
     type(None): "empty",
     bool: "true or false",
@@ -137,13 +140,15 @@ def _content(fields: dict[str, Any], name: str, is_table: bool) -> Prompt:
 def _message(message: Any) -> dict[str, str]:
     if not isinstance(message, dict):
         raise RowError(f"expected an object with 'role' and 'content', but this is {_kind(message)}")
-    role, content = _text(_field(message, "role"), "role"), _field(message, "content")
-    checked = {"role": plain(role), "content": content if content == "" else _text(content, "content")}
-    if len(message) > len(checked):
-        # Templates read keys such as `name`. Parquet gives a null to the messages that lack one.
-        others = sorted(key for key in message if plain(key) not in checked and message[key] is not None)
-        checked.update((key, message[key]) for key in others)
-    return checked
+    role = plain(_text(_field(message, "role"), "role"))
+    if role not in _ROLES:
+        # Many chat templates would leave such a message out, and say nothing.
+        raise RowError(f"the role {role[:60]!r} is none of {', '.join(_ROLES)}")
+    extras = {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}
+    content = (message.get("content") or "") if "tool_calls" in extras else _field(message, "content")
+    if not isinstance(content, str):
+        content = _text(content, "content")
+    return {"role": role, "content": content, **extras}
 
 
 def _up_to_last_question(messages: list[dict[str, str]], name: str) -> list[dict[str, str]]:

@@ -53,7 +53,9 @@ def _find_header(name: str, top: list[str], field: str, separators: str) -> _Hea
             _check_title(name, top[: number - 1], field, separator, _width(line, separator))
             if names.count(field.strip()) > 1:
                 raise InputError(f"{name}, line {number}: two columns are named {field!r}; rename one")
-            spaced = line.count(separator) == line.count(separator + " ") > 0
+            first_row = next((below for below in top[number:] if below.strip()), "")
+            gaps = line.count(separator)
+            spaced = gaps > 0 and all(text.count(separator + " ") >= gaps for text in (line, first_row))
             return _Header(number, names, separator, spaced)
     raise InputError(_no_such_column(name, top, field, separators))
 
@@ -103,7 +105,7 @@ def _rows(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tuple[in
 
 def _fit(cells: list[str], width: int, header: _Header, place: str) -> list[str]:
     """Spreadsheets add and drop empty cells at a row's end. Any other difference is damage."""
-    if "".join(cells[len(header.names) :]).strip():
+    if len(cells) > len(header.names) and "".join(cells[width:]).strip():
         raise InputError(
             f"{place}: {len(cells)} cells, but the header has {len(header.names)}; "
             f"if a cell contains {header.separator!r}, {_QUOTING}"

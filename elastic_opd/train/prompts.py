@@ -50,7 +50,8 @@ class Prompts:
             self.teachers.update(filter(None, teachers))
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(columns)))
             self._length += len(block)
-            check_size(source, size=self._offsets[-1], rows=self._length, slack=2)
+            # Only now does a packed source show its size. Half is allowed for this copy's own overhead.
+            check_size(source, size=self._offsets[-1] // 2, rows=self._length)
         self._file.flush()
         self.fingerprint = digest.hexdigest()
 
