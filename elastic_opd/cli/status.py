@@ -133,9 +133,9 @@ def _events(status: Status) -> RenderableType:
     table = Table.grid(padding=(0, 1))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
-    for event in status.events:
+    for event in reversed(status.events):  # a short terminal cuts off the oldest
         moment = datetime.fromtimestamp(event["time"])
-        when = moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%b %d %H:%M")
+        when = moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%b %d %H:%M:%S")
         what = Text(headline(event), _EVENT_COLORS.get(event["kind"], ""))
         table.add_row(
             when, Text.assemble(what, (f" ({one_line(event['cause'])})" * bool(event["cause"]), "dim"))

@@ -98,16 +98,22 @@ class _WeightsAndBiases:
             # Whichever machine happens to be main does not stand for the job, so it is not described.
             settings=wandb.Settings(console="off", silent=True, x_disable_stats=True, x_disable_meta=True),
         )
-        self._run.define_metric("*", step_metric="step")
-        self._run.define_metric("eval/*", step_metric="eval/after_steps")
-        # A server keeps what a resume rewound. Those steps come again with the same loss.
-        self._on_server = self._run.step
+        self._defined: set[str] = set()
         self._count = 0
+        self._on_server = 0
 
     def write(self, points: Iterable[_Point]) -> None:
         for point in points:
+            # By name, because of two patterns that match, wandb picks either.
+            for name in point.values.keys() - self._defined:
+                self._run.define_metric(name, step_metric=point.axis)
+                self._defined.add(name)
+            # A server keeps what a resume rewound. Those steps come again with the same loss.
             if self._count >= self._on_server:
                 self._run.log(point.values | {point.axis: point.position}, step=self._count, commit=True)
+            if self._count == 0:
+                # A resumed run knows its place only after one call of log, which it ignores.
+                self._on_server = self._run.step
             self._count += 1
 
     def close(self) -> None:

@@ -16,7 +16,9 @@ from elastic_opd.runlog.presence import any_present
 from elastic_opd.runlog.wording import duration
 
 State = Literal["waiting", "running", "stopped", "done", "failed"]
-RECENT_EVENTS = 10
+_RECENT_EVENTS = 10
+# Other fields give the newest of these, and a night's worth would crowd out a lost node.
+_ROUTINE_EVENTS = ("checkpoint", "generation", "report")
 _RECENT_STEPS = 50
 
 
@@ -100,7 +102,7 @@ def read_status(run: RunDirectory) -> Status:
         spares=nodes.spares if nodes and live else [],
         checkpoint=max(run.checkpoint_steps(), default=None),
         event_counts=Counter(event["kind"] for event in events),
-        events=[event for event in events if event["kind"] != "report"][-RECENT_EVENTS:],
+        events=[event for event in events if event["kind"] not in _ROUTINE_EVENTS][-_RECENT_EVENTS:],
     )
 
 

@@ -88,7 +88,7 @@ def test_a_replaced_main_worker_that_wakes_adds_nothing(job):
     assert [step for step, _ in TensorBoard(job.run.path).points("loss")] == list(range(6))
 
 
-def test_a_wandb_server_is_sent_only_what_it_lacks(job, wandb, warnings, monkeypatch):
+def test_a_wandb_server_is_sent_only_what_it_lacks(job, wandb, warnings, monkeypatch, capfd):
     with WandbServer() as server:
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
@@ -106,6 +106,7 @@ def test_a_wandb_server_is_sent_only_what_it_lacks(job, wandb, warnings, monkeyp
     assert warnings == []
     assert [row.get("step", "eval") for row in server.history] == [0, "eval", *range(1, 9)]
     assert len(server.run_ids) == 1
+    assert capfd.readouterr().err.count("will be ignored") <= 2  # one for each resume
 
 
 def test_a_sink_that_fails_warns_once_and_one_that_hangs_holds_nothing_up(job, wandb, warnings, monkeypatch):
