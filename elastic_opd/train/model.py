@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from elastic_opd.errors import InputError
 from elastic_opd.train.linear import LinearLayers, RealTokens
 from elastic_opd.train.settings import Precision
+from elastic_opd.train.tuning import tune
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,19 @@ class LanguageModel:
         self, module: Any, device: torch.device, *, name: str, vocabulary: int, precision: Precision
     ) -> None:
         self.module = module.to(device).eval()  # for good: dropout would make a model disagree with itself
+        tune(module)
         self.name = name
         self.vocabulary = vocabulary
         self.device = device
         self._autocast = partial(torch.autocast, self.device.type, torch.bfloat16, precision == "bf16")
         self._head = module.get_output_embeddings()
         self._linear_layers = LinearLayers(module)
-        self._arguments = set(inspect.signature(module.forward).parameters)
+        arguments = inspect.signature(module.forward).parameters
+        self._takes_positions = "position_ids" in arguments
+        # transformers renamed this argument within version 5. A pure state space model has no KV cache.
+        self._cache_name = next((name for name in ("cache", "past_key_values") if name in arguments), None)
+        if not hasattr(module.config.get_text_config(), "num_attention_heads"):
+            self._cache_name = None
         self._head_gives_logits = self._probe()
 
     def hidden_states(self, rollouts: Sequence[Rollout]) -> Tensor:
@@ -139,14 +146,15 @@ class Decoder:
     def next_logits(self) -> Tensor:
         """[rows, vocabulary]."""
         model = self._model
-        if "past_key_values" not in model._arguments:  # no KV cache, as in state space models
+        if model._cache_name is None:
             return model.logits(model.hidden_states([Rollout(row, [0]) for row in self._rows]))
         inputs = {"input_ids": self._unseen, "attention_mask": self._real.long(), "use_cache": True}
-        if "position_ids" in model._arguments:  # or left padding would shift them
+        if model._takes_positions:  # or left padding would shift them
             inputs["position_ids"] = (self._real.cumsum(1) - 1).clamp(min=0)[:, -self._unseen.shape[1] :]
         real_tokens = RealTokens.of(self._real) if self._cache is None else None
-        output = model._forward(lambda h: h[:, -1:], real_tokens, past_key_values=self._cache, **inputs)
-        self._cache = output.past_key_values
+        inputs[model._cache_name] = self._cache
+        output = model._forward(lambda hidden: hidden[:, -1:], real_tokens, **inputs)
+        self._cache = getattr(output, model._cache_name)
         return output.logits[:, -1, : model.vocabulary]
 
     def append(self, tokens: dict[int, int]) -> None:
