@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import grpc
-
+from elastic_opd.rendezvous.etcd.imports import import_etcdrpc, import_grpc
 from elastic_opd.rendezvous.etcd.options import PASSWORD_VARIABLE, Endpoint, EtcdOptions
-from elastic_opd.rendezvous.etcd.protos import import_etcdrpc
 from elastic_opd.rendezvous.store import StoreUnavailableError
 
+grpc = import_grpc()
 rpc = import_etcdrpc()
 
 T = TypeVar("T")
@@ -38,10 +37,8 @@ _REFUSALS = {
     "certificate_verify_failed": "has a certificate that is not trusted. Check cacert= in --rdzv-conf",
     "hostname verification": "has a certificate for another host name. Check --rdzv-endpoint",
     "not in peer certificate": "has a certificate for another host name. Check --rdzv-endpoint",
-    "wrong_version_number": "does not speak TLS. Drop protocol=https and the certificates",
-    "alert_bad_certificate": "refused the client certificate. Check cert= and key= in --rdzv-conf",
-    "alert_unknown_ca": "refused the client certificate. Check cert= and key= in --rdzv-conf",
-    "certificate_required": "needs a client certificate. Add cert= and key= to --rdzv-conf",
+    # All that gRPC makes of the alert with which a TLS 1.3 server turns a client away.
+    "tsi_data_corrupted": "needs a client certificate that it trusts. Check cert= and key= in --rdzv-conf",
 }
 
 
@@ -210,7 +207,11 @@ class EtcdClient:
                 self._closed.wait(pause * random.Random().uniform(0.5, 1.5))
                 pause = min(2 * pause, 0.4)
         causes = "; ".join(f"{endpoint}: {details}" for endpoint, details in failures.items())
-        raise StoreUnavailableError(f"etcd does not answer ({causes})")
+        # Only a hint, since a proxy in front of an etcd that is still starting looks the same.
+        hint = (
+            ". If it is up, check protocol= and cacert= in --rdzv-conf" if "Socket closed" in causes else ""
+        )
+        raise StoreUnavailableError(f"etcd does not answer ({causes}){hint}")
 
     def _connect(self) -> _Connection:
         with self._lock:
@@ -259,7 +260,7 @@ def _text(raw: bytes) -> str:
     return raw.decode(errors="replace")
 
 
-def _details(error: grpc.RpcError) -> str:
+def _details(error: Any) -> str:
     return " ".join((error.details() or "").rpartition("last error: ")[2].split())
 
 
