@@ -34,7 +34,7 @@ def read_local_file(path: str, field: str) -> Iterator[Records]:
         raise InputError(
             f"{path}: cannot tell the format from the name; save or rename it as one of {', '.join(_READERS)}"
         )
-    return read_file(path, partial(open, path, "rb"), os.path.getsize(path), field)
+    return read_file(path, lambda: open(path, "rb"), os.path.getsize(path), field)
 
 
 def read_file(

@@ -117,7 +117,7 @@ def _text(value: Any, name: str) -> str:
 def _content(fields: dict[str, Any], name: str, is_table: bool) -> Prompt:
     value = _field(fields, name)
     if type(value) is str and value and not value.isspace():
-        if not (is_table and _ENCODED_MESSAGES.match(value)):
+        if not (is_table and "{" in value and _ENCODED_MESSAGES.match(value)):
             return value
         try:
             value = from_json(value)
