@@ -96,7 +96,7 @@ class _Meeting:
 def _gather(
     store: "Store", purpose: str, value: Any, size: int, timeout: float | timedelta | None
 ) -> list[Any]:
-    timeout = store.timeout if timeout is None else timeout
+    timeout = store.timeout if timeout is None else timeout  # type: ignore[attr-defined]
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     outcome: Future[list[Any]] = Future()
     give_up = threading.Event()
