@@ -27,6 +27,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
+    ("SingleThreadedUnaryStream", 1),  # a watch is read on its own thread, with no hand-over
 ]
 
 # What etcd or TLS says when trying again cannot help, and the way out.
@@ -76,6 +77,15 @@ class _Connection:
         else:
             self.channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self.kv, self.lease = rpc.KVStub(self.channel), rpc.LeaseStub(self.channel)
+        # Both are streams, to which we send one request. The stubs would start a thread for each.
+        self.watch = self.channel.unary_stream(
+            "/etcdserverpb.Watch/Watch", rpc.WatchRequest.SerializeToString, rpc.WatchResponse.FromString
+        )
+        self.keep_alive = self.channel.unary_unary(
+            "/etcdserverpb.Lease/LeaseKeepAlive",
+            rpc.LeaseKeepAliveRequest.SerializeToString,
+            rpc.LeaseKeepAliveResponse.FromString,
+        )
         # With this, a member that has no leader fails calls and watches instead of sitting on them.
         self.metadata: tuple[tuple[str, str], ...] = (("hasleader", "true"),)
         self._login = rpc.AuthenticateRequest(name=options.user, password=options.password)
@@ -128,11 +138,11 @@ class EtcdClient:
         connection = self._connect()
         try:
             connection.log_in(CALL_SECONDS)
-            requests = iter([rpc.WatchRequest(create_request=create)])
-            for response in rpc.WatchStub(connection.channel).Watch(requests, None, connection.metadata):
+            stream = connection.watch(rpc.WatchRequest(create_request=create), None, connection.metadata)
+            for response in stream:
                 if response.canceled or response.compact_revision:
-                    break
-                if changes := [
+                    stream.cancel()  # and read on: gRPC frees the call only once its end has been read
+                elif changes := [
                     (_text(e.kv.key), None if e.type == e.DELETE else _text(e.kv.value), e.kv.mod_revision)
                     for e in response.events
                 ]:
@@ -169,8 +179,7 @@ class EtcdClient:
 
     def refresh(self, lease: int) -> None:
         request = rpc.LeaseKeepAliveRequest(ID=lease)
-        answers = self._call(lambda via, *limits: list(via.lease.LeaseKeepAlive(iter([request]), *limits)))
-        if any(answer.TTL <= 0 for answer in answers):
+        if self._call(lambda via, *limits: via.keep_alive(request, *limits)).TTL <= 0:
             raise LeaseExpiredError
 
     def revoke(self, lease: int, seconds: float = CALL_SECONDS) -> None:
