@@ -11,15 +11,25 @@ class ExitStatus(IntEnum):
     PREEMPTED = 143
 
 
-class InputError(ValueError):
+class ExplainedError(Exception):
+    """An error whose message says it all, so it is shown without a traceback."""
+
+    status = ExitStatus.FAILED
+    shown = False
+    """Set once an agent has the message, so that a node shows it once and not once a worker."""
+
+
+class InputError(ExplainedError, ValueError):
     """A flag, file or model is wrong. Trying again cannot help, so nothing restarts."""
+
+    status = ExitStatus.BAD_INPUT
 
 
 class SettingsDifferError(InputError):
     """This worker was started with other settings, or another model, than its run."""
 
 
-class JobError(RuntimeError):
+class JobError(ExplainedError, RuntimeError):
     """The job cannot go on. Every worker raises it, and nothing restarts."""
 
 
@@ -33,3 +43,7 @@ class CallsDifferError(JobError):
 
 class StateChangedError(JobError):
     """A task changed the state, or the replicas of the state no longer agree."""
+
+
+class StartOverError(JobError):
+    """This worker cannot go on, though the job may. An agent restarts it as a newcomer."""

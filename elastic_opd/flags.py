@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from elastic_opd.errors import ExitStatus, InputError, JobError
+from elastic_opd.errors import ExitStatus, ExplainedError, InputError
 from elastic_opd.log import log, show_logs
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -40,12 +40,10 @@ def run_program(main: Callable[[], int | None]) -> NoReturn:
     show_logs()
     try:
         status = main() or ExitStatus.DONE
-    except InputError as error:
-        log.error("%s", error)
-        status = ExitStatus.BAD_INPUT
-    except JobError as error:
-        log.error("%s", error)
-        status = ExitStatus.FAILED
+    except ExplainedError as error:
+        if not error.shown:
+            log.error("%s", error)
+        status = error.status
     except KeyboardInterrupt:
         status = ExitStatus.PREEMPTED
     sys.exit(int(status))

@@ -55,6 +55,15 @@ class Standing:
     store_error: str | None = None
 
 
+def anyone_answers(store: Store, timeout: float) -> bool:
+    """Whether the job has a live node. A lease alone may have outlived its node."""
+    try:
+        nodes = [_RECORD.validate_json(record).node for record in store.view().nodes.values()]
+    except StoreUnavailableError:
+        return False
+    return any(probe(node, timeout / 6) == "alive" for node in nodes[:_MEMBERS_TRIED])
+
+
 class Membership:
     """Keeps a node in the job until `close`, on a thread of its own. `standing` is always current."""
 
@@ -98,7 +107,9 @@ class Membership:
         self._hurry()
 
     def suspect(self, generation: int, node_ids: tuple[str, ...], silent_for: float, broken: bool) -> None:
-        self._news.put(partial(self._rules.suspect, generation, node_ids, silent_for=silent_for, broken=broken))
+        self._news.put(
+            partial(self._rules.suspect, generation, node_ids, silent_for=silent_for, broken=broken)
+        )
         if broken:
             self._hurry()
         self._wake.set()
@@ -163,7 +174,9 @@ class Membership:
             self._generation = _GENERATION.validate_json(text) if text else NO_GENERATION
         if self._view.nodes != old.nodes:
             self._records = {
-                node_id: self._records[node_id] if old.nodes.get(node_id) == text else _RECORD.validate_json(text)
+                node_id: self._records[node_id]
+                if old.nodes.get(node_id) == text
+                else _RECORD.validate_json(text)
                 for node_id, text in self._view.nodes.items()
             }
 
@@ -174,7 +187,7 @@ class Membership:
         answers = dict(zip(live, self._probes.map(ask, live), strict=True))
         for node, answer in answers.items():
             if answer is None or (answer == "died" and "alive" not in answers.values()):
-                return f"this node ({self.node.address}) and {node.name} ({node.address}) cannot reach each other"
+                return f"{node.name} at {node.address} and this node at {self.node.address} are cut off"
         return None
 
     def _start_probes(self, now: float) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -105,9 +106,17 @@ class RunDirectory:
     def checkpoints_folder(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def records_folder(self) -> Path:
+        return self.path / "records"
+
+    @property
+    def prelude_folder(self) -> Path:
+        return self.path / "prelude"
+
     def stream_file(self, name: str) -> Path:
         """The JSON Lines file of one kind of record. Its rows are in step order."""
-        folder = self.path if name in ("metrics", "rollouts") else self.path / "records"
+        folder = self.path if name in ("metrics", "rollouts") else self.records_folder
         return folder / f"{name}.jsonl"
 
     def request_file(self, request: Request) -> Path:
@@ -149,7 +158,11 @@ class RunDirectory:
 
     def events(self) -> list[dict[str, Any]]:
         """Every event, oldest first."""
-        events = (event for file in self.events_folder.glob("*.jsonl") for event in read_rows(file))
+        events = []
+        for file in self.events_folder.glob("*.jsonl"):
+            for line in file.read_bytes().splitlines():
+                with suppress(ValueError):  # Cut short by a full disk, or still being written.
+                    events.append(json.loads(line))
         return sorted(events, key=lambda event: event["time"])
 
 
@@ -160,7 +173,12 @@ def read_rows(file: Path) -> Iterator[dict[str, Any]]:
     except FileNotFoundError:
         return
     with lines:
-        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+        for number, line in enumerate(lines, 1):
+            if line.endswith(b"\n"):
+                try:
+                    yield json.loads(line)
+                except ValueError:
+                    raise InputError(f"{file} is damaged at line {number}") from None
 
 
 def _read(file: Path, shape: type[_Document]) -> _Document | None:

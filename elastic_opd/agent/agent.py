@@ -1,0 +1,160 @@
+"""The agent's duties, as methods that a subclass can override, and the life of its node."""
+
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from torch.distributed.elastic.agent.server import RunResult, WorkerState
+from torch.distributed.elastic.metrics import put_metric
+
+from elastic_opd.agent.post import Post
+from elastic_opd.agent.processes import ProcessAgent
+from elastic_opd.agent.progress import JobProgress, speeds_by_rate, stragglers
+from elastic_opd.agent.setup import open_store, worker_spec
+from elastic_opd.agent.shift import Shift, Verdict
+from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
+from elastic_opd.errors import ExitStatus
+from elastic_opd.log import log
+from elastic_opd.rendezvous.store import StoreUnavailableError
+from elastic_opd.runlog.presence import mark_present
+from elastic_opd.settings import LaunchSettings
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STALLED_SECONDS = 120.0
+
+
+class ElasticOPDAgent(ProcessAgent):
+    """Runs one node of a job. Unlike its parent, it keeps healthy workers alive when the members change.
+
+    Start it with `elastic_opd.launch`. To change a duty, override its method. Keep such methods
+    quick, and give every node of a job the same class. An exception in one ends the node.
+    """
+
+    def __init__(self, settings: LaunchSettings) -> None:
+        super().__init__(worker_spec(settings))
+        self.settings = settings
+        self.name = settings.node_name or f"{socket.gethostname()}-{os.getpid()}"
+        self.exit_status = ExitStatus.FAILED
+        self._post = Post(settings, self.name, *open_store(settings))
+        self._nodes_before = 0
+
+    def should_rendezvous(self, members: Sequence[str], waiting: Sequence[str]) -> bool:
+        """Whether to form a generation that admits waiting nodes. Called on the membership thread.
+
+        A loss always forms one, and a job below its minimum size always admits.
+        """
+        most = self.settings.max_nodes
+        return bool(waiting) and (most is None or len(members) < most)
+
+    def reshard(self, progress: JobProgress) -> Mapping[str, float]:
+        """How tasks are dealt: a speed for each worker, by name. Its share of the cost follows its speed.
+
+        A worker that is left out counts as average, and one with speed 0 gets no tasks. Called for
+        each generation, and then a few times a second.
+        """
+        return speeds_by_rate(progress.rates)
+
+    def monitor_progress(self, progress: JobProgress) -> Sequence[str]:
+        """The workers to report as stragglers. Called a few times a second."""
+        return stragglers(progress.rates)
+
+    def report_progress(self, progress: JobProgress) -> None:
+        """Pass progress on; by default to torchelastic's metrics. Called a few times a second."""
+        put_metric("workers.worker.generation", progress.generation)
+        put_metric("workers.worker.nodes", len(progress.nodes))
+        put_metric("workers.worker.remaining_restarts", self._remaining_restarts)
+        if progress.step is not None:
+            put_metric("workers.worker.step", progress.step)
+
+    def should_save_checkpoint(self, progress: JobProgress) -> bool:
+        """Whether to ask for a checkpoint at the next step, beside those that `join` schedules.
+
+        By default, when the job has just shrunk to one node, whose loss would be the state's too.
+        """
+        before, self._nodes_before = self._nodes_before, len(progress.nodes)
+        return before > 1 and len(progress.nodes) == 1
+
+    def on_error(self, cause: str) -> bool:
+        """A local worker died or hung. Whether to restart this node's workers, if restarts are left."""
+        return True
+
+    def signal_training_done(self, step: int | None) -> None:
+        """The job ended cleanly after `step` steps, and this node's workers have exited."""
+        with suppress(StoreUnavailableError):
+            self._post.store.finish(json.dumps({"step": step}))
+
+    def is_alive(self) -> bool:
+        """Whether the agent's loop is turning, be it training or waiting."""
+        return time.monotonic() - self._post.turned_at < _STALLED_SECONDS
+
+    def close(self) -> None:
+        self._post.close()
+
+    def _invoke_run(self, role: str = "worker") -> RunResult:
+        post = self._post
+        if not (post.outcome_at_start and post.outcome_at_start.state == "done"):
+            mark_present(post.run)
+        with self._signals_noted():
+            while (status := self._settle(self._work_a_shift())) is None:
+                self._emit("RESTART")
+        self.exit_status = status
+        succeeded = status == ExitStatus.DONE
+        self._worker_group.state = state = WorkerState.SUCCEEDED if succeeded else WorkerState.FAILED
+        self._emit(state.value)
+        ranks = [worker.global_rank for worker in self._worker_group.workers]
+        return RunResult(state, return_values=dict.fromkeys(ranks if succeeded else ()))
+
+    def _work_a_shift(self) -> Verdict:
+        post = self._post
+        shift = Shift(post, self, self._worker_group.spec.local_world_size, self._exit_codes, self._set_ranks)
+        try:
+            identity = f"{shift.node_id} {post.host} {post.switchboard.address}"
+            return shift.run(self._spawn({AGENT_VARIABLE: identity, RUN_DIR_VARIABLE: str(post.run.path)}))
+        finally:
+            self._stop_workers(self._worker_group)
+            shift.close()
+
+    def _settle(self, verdict: Verdict) -> ExitStatus | None:
+        """The node's exit status, or None to start new workers."""
+        if verdict.status == ExitStatus.DONE and verdict.finished:
+            self.signal_training_done(verdict.step)
+        if verdict.status is not None:
+            return verdict.status
+        if self._post.signals:
+            return ExitStatus.PREEMPTED
+        if not verdict.fault:
+            log.info("%s; starting again as a newcomer", verdict.cause)
+            return None
+        most = self.settings.max_restarts
+        if self.on_error(verdict.cause) and self._remaining_restarts:
+            self._remaining_restarts -= 1
+            log.warning("%s; restart %d of %d", verdict.cause, most - self._remaining_restarts, most)
+            return None
+        why = "not restarting" if self._remaining_restarts else f"no restart is left (--max-restarts {most})"
+        log.error("%s; %s", verdict.cause, why)
+        return ExitStatus.FAILED
+
+    @contextmanager
+    def _signals_noted(self) -> Iterator[None]:
+        def note(number: int, _frame: FrameType | None) -> None:
+            self._post.signals.append(signal.Signals(number))
+            self._post.wake()
+
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = {number: signal.getsignal(number) for number in (*_SIGNALS, signal.SIGQUIT)}
+        for number in _SIGNALS:
+            if not (number == signal.SIGHUP and before[number] == signal.SIG_IGN):  # As under nohup.
+                signal.signal(number, note)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

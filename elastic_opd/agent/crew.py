@@ -1,0 +1,88 @@
+"""One set of local workers, from their start to their end, as their agent hears from them."""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from elastic_opd import addresses
+from elastic_opd.agent.progress import Vitals
+from elastic_opd.channel import Channel, Ended, Group, Order, Peer
+from elastic_opd.rendezvous.records import Generation
+
+
+class Switchboard:
+    """Where workers connect. It listens on loopback, and a worker must name its node's random id."""
+
+    def __init__(self, deliver: Callable[[Channel, Any], None]) -> None:
+        self._listener, self.address = addresses.listen(addresses.LOOPBACK)
+        threading.Thread(
+            target=self._accept, args=(deliver,), name="elastic-opd-switchboard", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self, deliver: Callable[[Channel, Any], None]) -> None:
+        with suppress(OSError):
+            while True:
+                Channel(self._listener.accept()[0], deliver)
+
+
+class Crew:
+    def __init__(self, size: int) -> None:
+        self.node_id = secrets.token_hex(8)
+        self.size = size
+        self.vitals: dict[int, Vitals] = {}
+        self.channels: dict[Channel, int] = {}
+        self.attached: set[int] = set()
+        self.addresses: dict[int, str] = {}
+        self.generation: Generation | None = None
+        """The newest that the workers were told of."""
+        self.ended: Ended | None = None
+        self.hung_up = False
+        """Whether a worker has left the job, for whatever reason."""
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.addresses) == self.size
+
+    @property
+    def holds_state(self) -> bool:
+        return any(vitals.progress and vitals.progress.holds_state for vitals in self.vitals.values())
+
+    def send(self, order: Order) -> None:
+        for channel in self.channels:
+            channel.send(order)
+
+    def signal(self, local_rank: int, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            # A worker that was reaped may have passed its id on to a stranger.
+            if (process := psutil.Process(self.vitals[local_rank].pid)).ppid() == os.getpid():
+                process.send_signal(number)
+
+    def start_generation(self, generation: Generation, job: str, heartbeat_timeout: float) -> int:
+        """Returns the rank of the first local worker."""
+        self.generation = generation
+        peers = tuple(
+            Peer(f"{member.node.name}/{local_rank}", member.node.id, address)
+            for member in generation.members
+            for local_rank, address in enumerate(member.node.workers)
+        )
+        first = next(rank for rank, peer in enumerate(peers) if peer.node_id == self.node_id)
+        for channel, local_rank in self.channels.items():
+            channel.send(
+                Group(generation.number, generation.token, job, peers, first + local_rank, heartbeat_timeout)
+            )
+        return first
+
+    def close(self) -> None:
+        for channel in self.channels:
+            channel.close()

@@ -1,0 +1,157 @@
+"""What an agent and its workers say to each other: typed JSON lines on a loopback connection."""
+
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, TypeAdapter
+
+RUN_DIR_VARIABLE = "ELASTIC_OPD_RUN_DIR"
+AGENT_VARIABLE = "ELASTIC_OPD_AGENT"
+"""`NODE_ID HOST CHANNEL_ADDRESS`: who the worker is, where to listen, and where its agent is."""
+STACK_SIGNAL = signal.SIGUSR2
+"""Makes a worker print its stack, even while native code holds the interpreter."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    node_id: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """A generation as one worker sees it."""
+
+    number: int
+    token: str
+    job: str
+    """Tells this job's claims on the run directory from another's."""
+    peers: tuple[Peer, ...]
+    rank: int
+    heartbeat_timeout: float
+    kind: Literal["group"] = "group"
+
+
+@dataclass(frozen=True)
+class Speeds:
+    speeds: dict[str, float]
+    kind: Literal["speeds"] = "speeds"
+
+
+@dataclass(frozen=True)
+class SaveCheckpoint:
+    kind: Literal["checkpoint"] = "checkpoint"
+
+
+@dataclass(frozen=True)
+class Depart:
+    """Save the state as soon as it is whole, then exit."""
+
+    status: int
+    cause: str
+    state: Literal["stopped", "preempted", "failed"] | None
+    """How the run ends, if it ends with this node."""
+    save: bool = True
+    kind: Literal["depart"] = "depart"
+
+
+@dataclass(frozen=True)
+class Attach:
+    node_id: str
+    local_rank: int
+    kind: Literal["attach"] = "attach"
+
+
+@dataclass(frozen=True)
+class Ready:
+    address: str
+    kind: Literal["ready"] = "ready"
+
+
+@dataclass(frozen=True)
+class WorkerProgress:
+    """One worker's sign of life, sent a few times a second whatever its main thread is doing."""
+
+    beats: int
+    """Grows with every task, call and `heartbeat()`."""
+    waiting: bool
+    """It is waiting for others, so its lack of progress is not its own."""
+    activity: str
+    step: int | None
+    holds_state: bool
+    saving: bool
+    """It is departing, and the checkpoint is being written."""
+    rates: dict[str, float | None]
+    """Tasks of average cost a second, for every worker of the job; None until measured."""
+    kind: Literal["progress"] = "progress"
+
+
+@dataclass(frozen=True)
+class Trouble:
+    generation: int
+    node_ids: tuple[str, ...]
+    silent_for: float
+    broken: bool
+    kind: Literal["trouble"] = "trouble"
+
+
+@dataclass(frozen=True)
+class Resharded:
+    generation: int
+    moved: int
+    kind: Literal["resharded"] = "resharded"
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """SIGTERM came to a worker directly, as it does where a scheduler signals every process."""
+
+    kind: Literal["signalled"] = "signalled"
+
+
+@dataclass(frozen=True)
+class Ended:
+    how: Literal["done", "stopped", "failed", "refused", "bad input", "start over"]
+    cause: str
+    step: int | None = None
+    kind: Literal["ended"] = "ended"
+
+
+Order = Group | Speeds | SaveCheckpoint | Depart
+Report = Attach | Ready | WorkerProgress | Trouble | Resharded | Signalled | Ended
+_MESSAGE: TypeAdapter[Order | Report] = TypeAdapter(Annotated[Order | Report, Discriminator("kind")])
+
+
+class Channel:
+    """One end. A thread hands each message that arrives to `deliver`, and then None at the end."""
+
+    def __init__(self, connection: socket.socket, deliver: Callable[["Channel", Any], None]) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._sending = threading.Lock()
+        threading.Thread(target=self._read, args=(deliver,), name="elastic-opd-channel", daemon=True).start()
+
+    def send(self, message: Order | Report) -> None:
+        """A lost connection is left for the reading thread to report."""
+        with self._sending, suppress(OSError):
+            self._connection.sendall(_MESSAGE.dump_json(message) + b"\n")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, deliver: Callable[["Channel", Any], None]) -> None:
+        with self._connection, self._connection.makefile("rb") as lines:
+            while True:
+                try:
+                    message = _MESSAGE.validate_json(lines.readline())
+                except (OSError, ValueError):
+                    break
+                deliver(self, message)
+        deliver(self, None)

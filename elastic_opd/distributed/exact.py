@@ -1,0 +1,169 @@
+"""A sum of gradients whose bits do not depend on who added what, or in which order.
+
+Each task's gradient is rounded to a multiple of 2^-scale_bits and added as a 64-bit integer.
+Integer addition is associative, so every assignment of tasks to workers gives the same sum.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+import torch
+
+AllReduce = Callable[[torch.Tensor], None]
+"""Replaces a flat tensor with its sum over all workers."""
+
+# On a CPU, a chunk stays in cache through its several passes. On a GPU, few launches matter more.
+_CPU_CHUNK = 1 << 16
+_GPU_CHUNK = 1 << 24
+_CPU_BUCKET = 1 << 19
+
+
+class GradientSum:
+    """One worker's share of one call's gradient. `scale_bits=None` adds plain floats instead.
+
+    `reduce` leaves the share as it is, so that a reduction can be abandoned and more tasks added.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor], task_count: int, scale_bits: int | None) -> None:
+        if bad := next((p for p in parameters if not p.is_floating_point()), None):
+            raise TypeError(f"accumulate sums real floating-point gradients, but a parameter is {bad.dtype}")
+        self._parameters = parameters
+        self._task_count = task_count
+        self._scale = None if scale_bits is None else 2.0**scale_bits
+        self._device = parameters[0].device if parameters else torch.device("cpu")
+        on_cpu = self._device.type == "cpu"
+        self._chunk, self._bucket = (_CPU_CHUNK, _CPU_BUCKET) if on_cpu else (_GPU_CHUNK, _GPU_CHUNK)
+        self._float = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
+        self._dtype = self._float if self._scale is None else torch.int64
+        # One flat vector: two counts a parameter (tasks that touched it, and that spoiled it), then values.
+        self._offsets = list(accumulate((p.numel() for p in parameters), initial=2 * len(parameters)))
+        self._touched = [0] * len(parameters)
+        self._spoiled = [0] * len(parameters)
+        self._sums: dict[int, torch.Tensor] = {}
+        # A call's only task needs no integers, unless other workers ask for its gradient.
+        self._only: dict[int, torch.Tensor] = {}
+
+    def clear_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def add_task(self) -> None:
+        """Move what one task left in `.grad` into the sum."""
+        gradients = {
+            i: p.grad.to_dense().reshape(-1) for i, p in enumerate(self._parameters) if p.grad is not None
+        }
+        self.clear_gradients()
+        for index, in_range in zip(list(gradients), self._in_range(list(gradients.values())), strict=True):
+            gradient = gradients.pop(index)
+            self._touched[index] = 1
+            if not in_range:
+                self._spoiled[index] = 1
+            elif self._task_count == 1 and gradient.dtype == torch.float32:
+                self._only[index] = gradient
+            else:
+                self._add(index, gradient)
+
+    @torch.no_grad()
+    def reduce(self, all_reduce: AllReduce | None) -> None:
+        """Set each `.grad` to the sum over all workers. Without `all_reduce`, this one is alone."""
+        self.clear_gradients()
+        if all_reduce is None:
+            touched, spoiled, totals = self._touched, self._spoiled, self._totals_alone()
+        else:
+            while self._only:
+                self._add(*self._only.popitem())
+            touched, spoiled, totals = self._totals(all_reduce)
+        for index, parameter in enumerate(self._parameters):
+            if spoiled[index]:
+                parameter.grad = torch.full_like(parameter, math.nan)
+            elif touched[index]:
+                total = totals.pop(index).view(parameter.shape)
+                parameter.grad = (
+                    total if parameter.is_contiguous() else torch.empty_like(parameter).copy_(total)
+                )
+
+    def _in_range(self, gradients: list[torch.Tensor]) -> list[bool]:
+        """Each task gets an equal part of the range, so no sum wraps, whoever holds which tasks."""
+        extremes = [torch.aminmax(g) if g.numel() else (g.new_zeros(()),) * 2 for g in gradients]
+        verdicts = []
+        for low, high in extremes:
+            peak = max(-low.item(), high.item()) * (self._scale or 1)
+            fits = math.isfinite(peak) and (self._scale is None or round(peak) * self._task_count < 2**63)
+            verdicts.append(fits)
+        return verdicts
+
+    def _add(self, index: int, gradient: torch.Tensor) -> None:
+        first = index not in self._sums
+        if first:
+            self._sums[index] = torch.empty(gradient.numel(), dtype=self._dtype, device=self._device)
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        for part, total in zip(
+            gradient.split(self._chunk), self._sums[index].split(self._chunk), strict=True
+        ):
+            if self._scale is not None:
+                part = (part.to(wide) * self._scale).round_()
+            if first:
+                total.copy_(part)
+            else:
+                total.add_(part.to(total))
+
+    def _totals_alone(self) -> dict[int, torch.Tensor]:
+        totals = dict(self._only)
+        if self._scale is not None:
+            for gradient in totals.values():
+                for part in gradient.split(self._chunk):
+                    # The same bits as through integers, which have no negative zero.
+                    part.mul_(self._scale).round_().div_(self._scale).add_(0.0)
+        for index, values in self._sums.items():
+            totals[index] = self._new_total(index)
+            self._to_floats(values, totals[index])
+        return totals
+
+    def _totals(self, all_reduce: AllReduce) -> tuple[list[int], list[int], dict[int, torch.Tensor]]:
+        count, length = len(self._parameters), self._offsets[-1]
+        size = max(self._bucket, 2 * count)
+        # Never kept for a later call: an abandoned collective may still write to it.
+        scratch = torch.empty(min(size, length), dtype=self._dtype, device=self._device)
+        flags = self._touched + self._spoiled
+        totals: dict[int, torch.Tensor] = {}
+        for start in range(0, length, size):
+            bucket = scratch[: length - start]
+            pieces = list(self._pieces(start, start + len(bucket)))
+            if start == 0:
+                bucket[: 2 * count] = torch.tensor(flags)
+            for index, in_parameter, in_bucket in pieces:
+                bucket[in_bucket] = self._sums[index][in_parameter] if index in self._sums else 0
+            all_reduce(bucket)
+            if start == 0:
+                flags = bucket[: 2 * count].tolist()
+                totals = {index: self._new_total(index) for index in range(count) if flags[index]}
+            for index, in_parameter, in_bucket in pieces:
+                if index in totals:
+                    self._to_floats(bucket[in_bucket], totals[index][in_parameter])
+        return flags[:count], flags[count:], totals
+
+    def _pieces(self, start: int, end: int) -> Iterator[tuple[int, slice, slice]]:
+        """The parameters in a stretch of the flat vector: index, place in it, and place in the stretch."""
+        for index in range(max(0, bisect_right(self._offsets, start) - 1), len(self._parameters)):
+            offset = self._offsets[index]
+            if offset >= end:
+                return
+            low, high = max(start, offset), min(end, self._offsets[index + 1])
+            yield index, slice(low - offset, high - offset), slice(low - start, high - start)
+
+    def _new_total(self, index: int) -> torch.Tensor:
+        parameter = self._parameters[index]
+        return torch.empty(parameter.numel(), dtype=parameter.dtype, device=parameter.device)
+
+    def _to_floats(self, values: torch.Tensor, total: torch.Tensor) -> None:
+        if self._scale is None:
+            total.copy_(values)
+            return
+        for part, result in zip(values.split(self._chunk), total.split(self._chunk), strict=True):
+            if result.dtype.itemsize >= 4:
+                result.copy_(part).div_(self._scale)
+            else:
+                result.copy_(part.float().div_(self._scale))

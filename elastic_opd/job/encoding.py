@@ -1,0 +1,213 @@
+"""The one encoding of state, for copies and checkpoints: a typed JSON tree, and tensors by name.
+
+The sender defines the shape. Decoding imports nothing and calls no constructor of the user's.
+"""
+
+import base64
+import dataclasses
+import json
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import reduce
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from elastic_opd.errors import InputError
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tree: Any
+    tensors: dict[str, torch.Tensor]
+    """The live tensors, not copies. One that appears twice, as tied weights do, is here once."""
+
+    def snapshot(self) -> "Encoded":
+        layout = torch.contiguous_format
+        copies = {name: t.to("cpu", copy=True, memory_format=layout) for name, t in self.tensors.items()}
+        return Encoded(self.tree, copies)
+
+    def checksum(self) -> str:
+        """Of all that it holds, whatever the order of its mappings."""
+        digest = xxhash.xxh3_128(json.dumps(_sorted(self.tree)).encode())
+        for name in sorted(self.tensors):
+            digest.update(f"{self.tensors[name].dtype}{list(self.tensors[name].shape)}".encode())
+            digest.update(tensor_bytes(self.tensors[name]))
+        return digest.hexdigest()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    """A view of a contiguous CPU tensor's bytes, or a copy of any other's."""
+    flat = tensor.cpu().contiguous().view(-1)
+    # With one element or none, any stride counts as contiguous, but only 1 can be viewed as bytes.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+def encode(value: Any, name: str, *, strict: bool = True) -> Encoded:
+    """Raises InputError for what is not plain data. Unless `strict`, its type's name stands for it."""
+    encoder = _Encoder(strict)
+    return Encoded(encoder.encode(value, name), encoder.tensors)
+
+
+def decode(encoded: Encoded) -> Any:
+    return _decode(encoded.tree, encoded.tensors)
+
+
+class _Encoder:
+    def __init__(self, strict: bool) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._strict = strict
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized:
+            return {"tensor": self._name(value.detach(), path), "cuda": value.is_cuda}
+        if isinstance(value, Mapping):
+            kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
+            pairs = [[self.encode(k, path), self.encode(v, f"{path}/{k}")] for k, v in value.items()]
+            # A module's state_dict keeps the versions of its layers in this attribute.
+            versions = getattr(value, "_metadata", None) if kind == "OrderedDict" else None
+            return {"mapping": pairs, "type": kind, "versions": versions}
+        if isinstance(value, list):
+            return self._items(value, path)
+        if isinstance(value, tuple):
+            items = {"tuple": self._items(value, path)}
+            return {**items, "class": _class_name(value)} if hasattr(value, "_fields") else items
+        return self._encode_rare(value, path)
+
+    def _encode_rare(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            tensor = torch.from_numpy(np.array(value, order="C"))
+            return {"numpy": self._name(tensor, path), "scalar": isinstance(value, np.generic)}
+        if isinstance(value, Enum):
+            return {"enum": value.name, "class": _class_name(value)}
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+            return {"fields": self.encode(fields, path), "class": _class_name(value)}
+        match value:
+            case str():
+                return str(value)
+            case set() | frozenset():
+                return {
+                    "set": sorted(self._items(value, path), key=json.dumps),
+                    "frozen": type(value) is frozenset,
+                }
+            case deque():
+                return {"deque": self._items(value, path), "maxlen": value.maxlen}
+            case range():
+                return {"range": [value.start, value.stop, value.step]}
+            case bytes():
+                return {"bytes": base64.b64encode(value).decode()}
+            case PurePath():
+                return {"path": str(value)}
+            case torch.dtype():
+                return {"dtype": str(value).removeprefix("torch.")}
+        if self._strict:
+            raise InputError(
+                f"{path} is a {type(value).__name__}, which cannot be stored without pickling code; "
+                "use tensors, arrays, numbers, text, and containers or dataclasses of them"
+            )
+        return {"opaque": type(value).__name__}
+
+    def _items(self, values: Any, path: str) -> list[Any]:
+        if _PLAIN.issuperset(map(type, values)):
+            return list(values)
+        return [self.encode(value, f"{path}/{index}") for index, value in enumerate(values)]
+
+    def _name(self, tensor: torch.Tensor, path: str) -> str:
+        identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        if not self._strict or identity not in self._names:
+            while path in self.tensors:
+                path += "'"
+            self._names[identity], self.tensors[path] = path, tensor
+        return self._names[identity]
+
+
+def _decode(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(tree, list):
+        return [_decode(item, tensors) for item in tree]
+    match tree:
+        case {"tensor": name, "cuda": cuda}:
+            move = cuda and not tensors[name].is_cuda and torch.cuda.is_available()
+            return tensors[name].cuda() if move else tensors[name]
+        case {"mapping": pairs, "type": kind, "versions": versions}:
+            mapping = _MAPPINGS[kind](dict(_decode(pairs, tensors)))
+            if versions is not None:
+                mapping._metadata = versions
+            return mapping
+        case {"tuple": items, "class": name}:
+            return tuple.__new__(_find_class(name), _decode(items, tensors))
+        case {"tuple": items}:
+            return tuple(_decode(items, tensors))
+        case {"numpy": name, "scalar": scalar}:
+            return tensors[name].numpy()[()] if scalar else tensors[name].numpy()
+        case {"enum": member, "class": name}:
+            return _find_class(name).__members__[member]
+        case {"fields": fields, "class": name}:
+            instance = object.__new__(_find_class(name))
+            for field, value in _decode(fields, tensors).items():
+                object.__setattr__(instance, field, value)
+            return instance
+        case {"set": items, "frozen": frozen}:
+            return (frozenset if frozen else set)(_decode(items, tensors))
+        case {"deque": items, "maxlen": maxlen}:
+            return deque(_decode(items, tensors), maxlen)
+        case {"range": bounds}:
+            return range(*bounds)
+        case {"bytes": text}:
+            return base64.b64decode(text)
+        case {"path": text}:
+            return Path(text)
+        case {"dtype": name}:
+            return dtype_named(name)
+    return tree
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+        raise InputError(f"this version of torch has no dtype {name}")
+    return dtype
+
+
+def _class_name(value: Any) -> str:
+    return f"{type(value).__module__}:{type(value).__qualname__}"
+
+
+def _find_class(name: str) -> Any:
+    module, _, qualified = name.partition(":")
+    try:
+        found = reduce(getattr, qualified.split("."), sys.modules[module])
+    except (KeyError, AttributeError):
+        found = None
+    if not isinstance(found, type) or not (
+        dataclasses.is_dataclass(found) or issubclass(found, tuple | Enum)
+    ):
+        raise InputError(
+            f"stored data has a {name}; define that class at the top level of an imported module"
+        )
+    return found
+
+
+def _sorted(tree: Any) -> Any:
+    if isinstance(tree, list):
+        return tree if _PLAIN.issuperset(map(type, tree)) else [_sorted(item) for item in tree]
+    if isinstance(tree, dict):
+        if "mapping" in tree:
+            return sorted(_sorted(tree["mapping"]), key=lambda pair: repr(pair[0]))
+        return {key: _sorted(value) for key, value in tree.items() if key != "cuda"}
+    return tree

@@ -1,0 +1,31 @@
+"""The arguments of `join`, checked."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from elastic_opd.errors import InputError
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    seed: int
+    checkpoint_every: int | None = Field(ge=0)
+    checkpoint_seconds: float | None = Field(ge=0)
+    keep_checkpoints: int = Field(ge=1)
+    threads: int = Field(ge=1)
+    exact_sum: bool
+    scale_bits: int = Field(ge=0, le=62)
+    sinks: tuple[str, ...]
+
+    @classmethod
+    def checked(cls, **values: Any) -> "Options":
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problems = (f"{problem['loc'][0]}: {problem['msg'].lower()}" for problem in error.errors())
+            raise InputError(f"bad argument to join: {'; '.join(problems)}") from None
+
+    def that_change_weights(self) -> dict[str, Any]:
+        return self.model_dump(include={"seed", "threads", "exact_sum", "scale_bits"})

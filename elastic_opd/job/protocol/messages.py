@@ -1,0 +1,148 @@
+"""What participants and their leader say. Links are ordered, and end with their generation."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Door = Literal["join", "steps"]
+"""Where a worker without the state waits: in `join`, before a job's first call, or in `steps`."""
+Seniority = tuple[int, int]
+"""The call that admitted a worker, and its rank then. The most senior holder is the main worker."""
+
+
+@dataclass(frozen=True)
+class Knock:
+    """This worker has no state, and is ready to take it."""
+
+    door: Door
+    steps: int | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    kind: Literal["gather", "map", "accumulate"]
+    signature: str
+    """Says in words which step, which index in it and what work. It must be the same everywhere."""
+    costs: tuple[float, ...] = ()
+    payload: Any = None
+    """This worker's share of a gather."""
+    knock: Knock | None = None
+    """Between steps: the newcomers that this call may see."""
+    admits: bool = False
+
+
+class Finished(NamedTuple):
+    position: int
+    result: bytes
+    worker: str
+    start: float
+    seconds: float
+    moved: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    """All that a call returns, less the summed gradient."""
+
+    attempt: int
+    """The generation that delivered it. A generation delivers a call at most once."""
+    ranks: tuple[int, ...]
+    """Who took part, most senior first."""
+    tasks: tuple[Finished, ...] = ()
+    payloads: tuple[Any, ...] = ()
+    newcomers: tuple[int, ...] = ()
+    """Who is knocking. If the call admits, they are admitted."""
+
+    def donor_of(self, newcomer: int) -> int:
+        # From the end, which spares the main worker.
+        return self.ranks[-1 - self.newcomers.index(newcomer) % len(self.ranks)]
+
+
+@dataclass(frozen=True)
+class Run:
+    position: int
+    moved: bool = False
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A participant's notes: the first message of each generation."""
+
+    seniority: Seniority | None
+    """None without the state."""
+    committed: int
+    """How many calls have returned."""
+    call: Call | None
+    finished: tuple[Finished, ...]
+    running: int | None
+    held: int | None
+    """The attempt whose complete result it holds."""
+    knock: Knock | None
+    last_deal: tuple[str, ...]
+    """Whom each task of `call` was first dealt to, if it was told."""
+
+
+@dataclass(frozen=True)
+class Enter:
+    call: Call
+
+
+@dataclass(frozen=True)
+class Failed:
+    position: int
+    task: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Holding:
+    """This worker has the complete result."""
+
+
+@dataclass(frozen=True)
+class Dealt:
+    workers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Every participant holds the result, so return it."""
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    """Notes were compared. A result that is still not committed is void."""
+
+    moved: int
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Who takes part in calls, most senior first."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Found:
+    """Nobody holds the state. Start from the newest checkpoint, or from the beginning."""
+
+    knock: Knock
+    generation: int
+
+
+@dataclass(frozen=True)
+class Admit:
+    knock: Knock
+    generation: int
+    committed: int
+    donor: int
+
+
+@dataclass(frozen=True)
+class Abort:
+    reason: Literal["task", "calls", "turned away"]
+    message: str
+
+
+ToLeader = Hello | Knock | Enter | Finished | Failed | Holding
+ToParticipant = Run | Dealt | Result | Commit | Regrouped | Roster | Found | Admit | Abort

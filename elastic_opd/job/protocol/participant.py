@@ -1,0 +1,142 @@
+"""One worker's side of the protocol. What it knows survives every change of generation."""
+
+from dataclasses import dataclass
+
+from elastic_opd.job.protocol.messages import (
+    Abort,
+    Admit,
+    Call,
+    Commit,
+    Dealt,
+    Enter,
+    Failed,
+    Finished,
+    Found,
+    Hello,
+    Holding,
+    Knock,
+    Regrouped,
+    Result,
+    Run,
+    Seniority,
+    ToLeader,
+    ToParticipant,
+)
+
+
+@dataclass(frozen=True)
+class Reduce:
+    result: Result
+
+
+@dataclass(frozen=True)
+class Return:
+    result: Result
+
+
+Action = Run | Reduce | Return | Found | Admit | Abort
+
+
+class Participant:
+    """Feed it generations and messages, do what `next_action` says, and send what is in `outbox`."""
+
+    def __init__(self) -> None:
+        self.generation = 0
+        self.rank = 0
+        self.outbox: list[ToLeader] = []
+        self.committed = 0
+        self._seniority: Seniority | None = None
+        self._knock: Knock | None = None
+        self._call: Call | None = None
+        self._finished: list[Finished] = []
+        self._running: int | None = None
+        self._held: Result | None = None
+        self._deal: tuple[str, ...] = ()
+        self._action: Action | None = None
+
+    @property
+    def holds_state(self) -> bool:
+        return self._seniority is not None
+
+    @property
+    def has_action(self) -> bool:
+        return self._action is not None
+
+    def next_action(self) -> Action | None:
+        action = self._action
+        if not isinstance(action, Abort):
+            self._action = None
+        return action
+
+    def start_generation(self, number: int, rank: int) -> None:
+        self.generation, self.rank = number, rank
+        if isinstance(self._action, Reduce | Found | Admit):
+            self._action = None
+        held = self._held.attempt if self._held else None
+        finished = tuple(self._finished)
+        self.outbox = [
+            Hello(
+                self._seniority,
+                self.committed,
+                self._call,
+                finished,
+                self._running,
+                held,
+                self._knock,
+                self._deal,
+            )
+        ]
+
+    def receive(self, message: ToParticipant) -> None:
+        if isinstance(self._action, Abort):
+            return
+        match message:
+            case Run(position):
+                self._running, self._action = position, message
+            case Dealt(workers):
+                self._deal = workers
+            case Result() if self._call and self._call.kind == "accumulate":
+                self._action = Reduce(message)
+            case Result():
+                self.reduced(message)
+            case Commit():
+                assert self._held, "a commit comes only after this worker said that it holds the result"
+                self._action = Return(self._held)
+                self.committed += 1
+                self._call, self._finished, self._held, self._deal = None, [], None, ()
+            case Regrouped():
+                self._held = None
+            case Found(knock) | Admit(knock) if knock == self._knock:
+                self._action = message
+            case Abort():
+                self._action = message
+
+    def knock(self, knock: Knock) -> None:
+        """Ask for the state; again, if a copy failed."""
+        self._knock = knock
+        if isinstance(self._action, Found | Admit):
+            self._action = None
+        self.outbox.append(knock)
+
+    def took_state(self, generation: int, committed: int) -> bool:
+        """False if it came too late: a newer generation was told that this worker has none."""
+        if generation != self.generation:
+            return False
+        self._seniority, self.committed, self._knock = (committed, self.rank), committed, None
+        return True
+
+    def enter(self, call: Call) -> None:
+        self._call = call
+        self.outbox.append(Enter(call))
+
+    def task_ended(self, outcome: Finished | Failed) -> None:
+        self._running = None
+        if isinstance(outcome, Finished):
+            self._finished.append(outcome)
+        self.outbox.append(outcome)
+
+    def reduced(self, result: Result) -> None:
+        # A newer generation was told that this worker holds nothing, and may be redoing the call.
+        if result.attempt == self.generation:
+            self._held = result
+            self.outbox.append(Holding())

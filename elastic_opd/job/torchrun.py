@@ -1,0 +1,94 @@
+"""A worker under stock torchrun, whose agent restarts every worker on each change.
+
+A process sees one generation. On SIGTERM or a peer's loss it saves, and the next one resumes.
+"""
+
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from dataclasses import asdict
+
+import torch.distributed as dist
+
+from elastic_opd import addresses
+from elastic_opd.channel import Depart, Group, Peer, Report, Signalled, Trouble
+from elastic_opd.errors import ExitStatus, JobError
+from elastic_opd.job.launcher import HEARTBEAT_TIMEOUT, Launcher, Obey
+from elastic_opd.runlog.directory import RunDirectory
+from elastic_opd.runlog.fence import claimed_generation
+
+_MEETING_SECONDS = 1800.0
+_RESTART_SECONDS = 600.0
+_POLL_SECONDS = 0.02
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+class Torchrun(Launcher):
+    def __init__(self, obey: Obey, run: RunDirectory) -> None:
+        super().__init__(obey)
+        self.node_id = secrets.token_hex(8)
+        self.host = _own_address()
+        self._run = run
+        self._signalled = threading.Event()
+        self._store: dist.Store | None = None
+
+    def announce(self, address: str) -> None:
+        store, rank, size = next(dist.rendezvous("env://"))
+        self._store = store = dist.PrefixStore("elastic_opd", store)
+        name = f"{socket.gethostname()}-{os.getppid()}/{os.environ.get('LOCAL_RANK', rank)}"
+        me = Peer(name, self.node_id, address)
+        # torchrun may keep its store across restarts, so rank 0 names this meeting, and may rename it.
+        if rank == 0:
+            store.set("meeting", self.node_id)
+        deadline = time.monotonic() + _MEETING_SECONDS
+        while time.monotonic() < deadline:
+            meeting = store.get("meeting").decode()
+            keys = [f"{meeting}/{other}" for other in range(size)]
+            if not store.check([f"{meeting}/group"]):
+                store.set(keys[rank], json.dumps(asdict(me)))
+                if rank == 0 and store.check(keys):
+                    peers = [json.loads(peer) for peer in store.multi_get(keys)]
+                    store.set(f"{meeting}/group", json.dumps([claimed_generation(self._run) + 1, peers]))
+                    continue
+            else:
+                number, listed = json.loads(store.get(f"{meeting}/group"))
+                if asdict(me) in listed:
+                    group = tuple(Peer(**peer) for peer in listed)
+                    return self._obey(
+                        Group(number, meeting, f"torchrun {meeting}", group, rank, HEARTBEAT_TIMEOUT)
+                    )
+            time.sleep(_POLL_SECONDS)
+        raise JobError(f"not all {size} workers called join within {_MEETING_SECONDS:.0f} s")
+
+    def tell(self, report: Report) -> None:
+        if isinstance(report, Signalled):
+            self._signalled.set()
+        elif isinstance(report, Trouble) and report.broken:
+            self._obey(Depart(ExitStatus.FAILED, "a peer was lost", None))
+        super().tell(report)
+
+    def linger(self) -> None:
+        # Our rendezvous handler reports the loss, and that restart costs nothing. Failing would cost one.
+        if os.environ.get("ELASTIC_OPD_RESTARTS_ON_LOSS") == "1":
+            self._signalled.wait(_RESTART_SECONDS)
+
+    def close(self) -> None:
+        self._store = None
+
+
+def _own_address() -> str:
+    if os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE"):
+        return addresses.LOOPBACK
+    family, kind, _, _, master = socket.getaddrinfo(
+        os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM
+    )[0]
+    # Connecting a datagram socket sends nothing. It only picks the route.
+    with socket.socket(family, kind) as route:
+        route.connect(master)
+        return str(route.getsockname()[0])

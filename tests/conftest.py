@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from tests.harness import Cluster
+
+pytest_plugins = ["tests.etcd_server"]
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+        print(cluster.logs())
