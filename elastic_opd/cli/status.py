@@ -75,7 +75,9 @@ def _screen(status: Status, *, every_member: bool) -> RenderableType:
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     state = Text(status.state, f"bold {_STATE_COLORS[status.state]}")
-    table.add_row("state", Text.assemble(state, ": ", one_line(status.why, 1000)))
+    why = one_line(status.why, 1000)
+    rest = why.removeprefix(status.state) if why.startswith(f"{status.state} ") else f": {why}"
+    table.add_row("state", Text.assemble(state, rest))
     table.add_row("step", _progress(status))
     if "loss" in status.metrics:
         loss = "not a finite number" if status.loss is None else number(status.loss)
@@ -120,7 +122,8 @@ def _members(status: Status, every_member: bool) -> RenderableType:
         text = f"{one_line(member.name, 60):{width}}{rate}"
         return Text(f"{text}, straggler", "yellow") if member.straggler else Text(text)
 
-    title = f"{len(members)} {'in' if status.live else 'at the end, in'} generation {status.generation}"
+    seen = "in" if status.state == "running" else "last seen in"
+    title = f"{len(members)} {seen} generation {status.generation}"
     if len(shown) < len(members):
         title += f" ({len(shown)} shown)"
     stragglers = [line(member) for member in shown if member.straggler]
@@ -136,8 +139,5 @@ def _events(status: Status) -> RenderableType:
     for event in reversed(status.events):  # a short terminal cuts off the oldest
         moment = datetime.fromtimestamp(event["time"])
         when = moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%b %d %H:%M:%S")
-        what = Text(headline(event), _EVENT_COLORS.get(event["kind"], ""))
-        table.add_row(
-            when, Text.assemble(what, (f" ({one_line(event['cause'])})" * bool(event["cause"]), "dim"))
-        )
+        table.add_row(when, Text(headline(event), _EVENT_COLORS.get(event["kind"], "")))
     return table

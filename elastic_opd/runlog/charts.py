@@ -15,7 +15,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from elastic_opd.runlog.timeline import Timeline, covered, lost_at, node_of
+from elastic_opd.runlog.timeline import Timeline, covered, node_of
 from elastic_opd.runlog.wording import one_line
 
 COLORS = {
@@ -162,7 +162,7 @@ def lanes(timeline: Timeline, begin: float, end: float, *, zero: float, zero_nam
 
         for kind, marker in (("join", "^"), ("loss", "X")):
             points = [
-                (lost_at(event) if kind == "loss" else event["time"], middle)
+                (timeline.time_of(event), middle)
                 for node, middle in middles.items()
                 for event in timeline.events_of(kind, node)
             ]
@@ -173,7 +173,9 @@ def lanes(timeline: Timeline, begin: float, end: float, *, zero: float, zero_nam
                 "markeredgecolor": "white",
                 "clip_on": False,
             }
-            axes.plot(clock.place(times), rows, marker, markeredgewidth=0.6, zorder=3, **style)
+            axes.plot(
+                clock.place(times), rows, marker, markeredgewidth=0.6, zorder=3, in_layout=False, **style
+            )
         for cut in clock.cuts:
             axes.axvspan(*clock.place(cut), facecolor="none", edgecolor="#9aa1ab", hatch="///", linewidth=0)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elastic_opd.runlog.timeline import Event, Timeline, covered, lost_at, node_of
+from elastic_opd.runlog.timeline import Event, Timeline, covered, node_of
 
 _USUAL_STEPS = 20
 
@@ -29,6 +29,7 @@ class Change:
     """The joins, losses and resumes that fell between the same two committed steps."""
 
     events: list[Event]
+    time: float
     step: int | None
     """The step that was held up; None if the job has committed none since."""
     world_size: int | None
@@ -37,10 +38,6 @@ class Change:
     """The longest time between two committed steps around the change."""
     usual: float | None
     """The median of that time, over the nearest undisturbed steps at the new size."""
-
-    @property
-    def time(self) -> float:
-        return min(lost_at(event) if event["kind"] == "loss" else event["time"] for event in self.events)
 
     @property
     def stall(self) -> float | None:
@@ -62,7 +59,7 @@ def measure_goodput(timeline: Timeline) -> Goodput:
             )
             lost[cause] = max(0.0, float(idle[inside].sum()))
             idle[inside] = 0
-        lost["summing and updating"] = max(0.0, float(idle.sum()))
+        lost["between steps"] = max(0.0, float(idle.sum()))
     return Goodput(float((down - up).sum()), float((tasks["end"] - tasks["start"]).sum()), lost)
 
 
@@ -87,25 +84,27 @@ def _spans_by_cause(timeline: Timeline) -> dict[str, np.ndarray]:
         "rewound steps": [(step_end_before(e["time"]), e["time"]) for e in resumes if e["rewound"]],
         "too few nodes": [(e["time"], next_generation(e["time"])) for e in timeline.events_of("waiting")],
         "joins and losses": [
-            *((lost_at(loss), loss["time"]) for loss in timeline.events_of("loss")),
+            *((timeline.time_of(loss), loss["time"]) for loss in timeline.events_of("loss")),
             *timed("reshard"),
             *timed("copy"),
             *zip(moved["start"], moved["end"], strict=True),
         ],
-        "checkpoints": timed("checkpoint"),
         "waiting for other workers": timeline.calls.tolist(),
+        "summing and updating": list(zip(timeline.starts, timeline.ends, strict=True)),
+        # A checkpoint is written in the background, and holds the job up only between steps.
+        "checkpoints": timed("checkpoint"),
         "finishing": [(step_end_before(e["time"]), e["time"]) for e in timeline.events_of("end")],
     }
     return {cause: np.array(span, float).reshape(-1, 2) for cause, span in spans.items()}
 
 
 def measure_changes(timeline: Timeline) -> list[Change]:
-    """Every change since the first step began, oldest first."""
+    """Every change, oldest first. The joins that start a job are none."""
     count = len(timeline.steps)
     events_at: dict[int, list[Event]] = defaultdict(list)
     for event in timeline.events:
-        began = count and event["time"] > timeline.starts[0]
-        if event["kind"] in ("loss", "resume") or (event["kind"] == "join" and began):
+        later_join = event["kind"] == "join" and count and event["generation"] > timeline.generations[0]
+        if later_join or event["kind"] in ("loss", "resume"):
             events_at[_row_held_up(timeline, event)].append(event)
 
     gaps = timeline.ends - np.append(timeline.starts[:1], timeline.ends[:-1])
@@ -115,21 +114,24 @@ def measure_changes(timeline: Timeline) -> list[Change]:
     for row, events in sorted(events_at.items()):
         generations = {event.get("generation") for event in events}
         moved = sum(e["moved"] for e in timeline.events_of("reshard") if e["generation"] in generations)
+        time = min(map(timeline.time_of, events))
         if row == count:
-            changes.append(Change(events, None, None, moved, None, None))
+            changes.append(Change(events, time, None, None, moved, None, None))
             continue
         last_word = {event.get("node"): event["kind"] for event in events}
         size = sum(last_word.get(node_of(worker)) != "loss" for worker in timeline.members[row])
         alike = np.flatnonzero(undisturbed & (sizes == size))
         nearest = alike[np.argsort(abs(alike - row), kind="stable")[:_USUAL_STEPS]]
         usual = float(np.median(gaps[nearest])) if len(nearest) else None
-        changes.append(Change(events, int(timeline.steps[row]), size, moved, float(gaps[row]), usual))
+        changes.append(Change(events, time, int(timeline.steps[row]), size, moved, float(gaps[row]), usual))
     return changes
 
 
 def _row_held_up(timeline: Timeline, event: Event) -> int:
     """The first step that ended after the event. For a join, the first that the newcomer took part in."""
     row = int(np.searchsorted(timeline.ends, event["time"], side="right"))
+    # An agent may record a change only after its workers have gone on.
+    row = min(row, int(np.searchsorted(timeline.generations, event.get("generation", np.inf))))
     if event["kind"] == "join":
         for later in range(row, len(timeline.steps)):
             if event["node"] in map(node_of, timeline.members[later]):

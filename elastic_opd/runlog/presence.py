@@ -26,14 +26,25 @@ def mark_present(run: RunDirectory) -> None:
 
 def any_present(run: RunDirectory) -> bool | None:
     """Whether some process of the run exists; None if that cannot be told from this machine."""
-    marks = list(_folder(run).glob("*@*"))
-    here = [mark for mark in marks if mark.name.partition("@")[2] == socket.gethostname()]
+    marks, here = set(_folder(run).glob("*@*")), _marks_here(run)
     try:
         if any(map(_is_locked, here)):
             return True
     except OSError:
         return None
     return False if marks and here == marks else None
+
+
+def any_started_after(run: RunDirectory, time: float) -> bool:
+    """Whether a process that came after `time` exists on this machine."""
+    try:
+        return any(mark.stat().st_mtime > time and _is_locked(mark) for mark in _marks_here(run))
+    except OSError:
+        return False
+
+
+def _marks_here(run: RunDirectory) -> set[Path]:
+    return {mark for mark in _folder(run).glob("*@*") if mark.name.partition("@")[2] == socket.gethostname()}
 
 
 def _folder(run: RunDirectory) -> Path:

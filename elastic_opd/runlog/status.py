@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from elastic_opd.errors import InputError
 from elastic_opd.runlog.directory import STALE_SECONDS, Nodes, Progress, RunDirectory
-from elastic_opd.runlog.presence import any_present
+from elastic_opd.runlog.presence import any_present, any_started_after
 from elastic_opd.runlog.wording import duration
 
 State = Literal["waiting", "running", "stopped", "done", "failed"]
@@ -117,6 +117,8 @@ def _state(run: RunDirectory, progress: Progress | None, nodes: Nodes | None) ->
     if outcome:
         if run.is_live() and present is not False and nodes and nodes.waiting:
             return "waiting", nodes.waiting
+        if any_started_after(run, outcome.time):
+            return "waiting", "the workers are starting"
         if outcome.state == "preempted":
             return "stopped", f"preempted: {outcome.cause}"
         return outcome.state, outcome.cause

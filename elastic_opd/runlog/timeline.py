@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic_opd.runlog.directory import STALE_SECONDS, RunDirectory
+from elastic_opd.runlog.directory import RunDirectory
 
 Event = dict[str, Any]
 _TASK = np.dtype([("worker", "i4"), ("start", "f8"), ("end", "f8"), ("moved", "?")])
@@ -73,6 +73,13 @@ class Timeline:
     def tasks_of(self, worker: str) -> np.ndarray:
         return self._tasks_of.get(worker, self.tasks[:0])
 
+    def time_of(self, event: Event) -> float:
+        """When it happened, which for a loss may be well before it was recorded."""
+        if event["kind"] != "loss":
+            return event["time"]
+        stays = (s for s in self.stints if node_of(s.worker) == event["node"] and s.down <= event["time"])
+        return max((stint.down for stint in stays), default=event["since"])
+
     def _find_stints(self, created: float) -> list[Stint]:
         rows_of: dict[str, list[int]] = defaultdict(list)
         for row, members in enumerate(self.members):
@@ -91,7 +98,12 @@ class Timeline:
             for stay in np.split(rows, np.flatnonzero(broken) + 1):
                 first, last = stay[0], stay[-1]
                 ready = self.starts[first]
-                joins = [e for e in self.events_of("join", node) if down <= e["time"] <= self.ends[first]]
+                admitted = self.generations[first]
+                joins = [
+                    e
+                    for e in self.events_of("join", node)
+                    if e["time"] >= down and e["generation"] <= admitted
+                ]
                 resumes = [e["time"] for e in self.events_of("resume") if down <= e["time"] <= ready]
                 if joins:
                     used.add(id(joins[-1]))
@@ -132,17 +144,29 @@ class Timeline:
         event = min((e for e in later if e["time"] > after), key=lambda e: e["time"], default=None)
         if event is None or event["kind"] == "resume":
             return None
-        return lost_at(event) if event["kind"] == "loss" else event["time"]
+        return self._stopped_at(event) if event["kind"] == "loss" else event["time"]
+
+    def _stopped_at(self, loss: Event) -> float | None:
+        """When a lost node stopped working; None if nobody was left to see it.
+
+        A loss is recorded when the next generation forms. That is late for a silent node, and for
+        one without which the job could not go on.
+        """
+        generations = self.events_of("generation")
+        began = max((e["time"] for e in generations if e["generation"] < loss["generation"]), default=0)
+        signs = self.events_of("waiting") + self.events_of("end") + self.events_of("restart", loss["node"])
+        earlier = [event["time"] for event in signs if began < event["time"] < loss["time"]]
+        members = {
+            node for e in generations if e["generation"] == loss["generation"] for node in e["members"]
+        }
+        joined = {e["node"] for e in self.events_of("join") if e["generation"] == loss["generation"]}
+        if members <= joined and not earlier:
+            return None
+        return min([loss["since"], *earlier])
 
 
 def node_of(worker: str) -> str:
     return worker.rpartition("/")[0]
-
-
-def lost_at(loss: Event) -> float:
-    """When a lost node stopped working, which for a silent one is well before the job gave up on it."""
-    noticed_late = loss["how"] == "silent" or loss["time"] - loss["since"] > STALE_SECONDS
-    return loss["since"] if noticed_late else loss["time"]
 
 
 def covered(starts: np.ndarray, ends: np.ndarray, edges: np.ndarray) -> np.ndarray:

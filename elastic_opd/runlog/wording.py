@@ -4,24 +4,14 @@ from typing import Any
 
 from elastic_opd.log import printable
 
-_LOSSES = {
-    "died": "died",
-    "silent": "fell silent",
-    "preempted": "was preempted",
-    "restarted": "was restarted",
-}
+# Any other event is told by its cause alone.
 _HEADLINES = {
-    "generation": "generation {generation}, world size {world_size}",
-    "join": "{node} joined",
-    "loss": "{node} {how}",
-    "reshard": "regrouped at step {step} in {seconds}, {moved} moved",
+    "generation": "generation {generation} began, with {workers}",
+    "reshard": "regrouped in {seconds}, {moved} moved",
     "copy": "{worker} copied the state in {seconds}",
-    "straggler": "{worker} is a straggler",
-    "restart": "{node} restarted its workers",
-    "waiting": "waiting with {nodes} of {needed} nodes",
-    "checkpoint": "checkpoint at step {step}",
-    "resume": "resumed at step {step}, {rewound} rewound",
-    "end": "{state}",
+    "restart": "{node} restarted its workers: {cause}",
+    "checkpoint": "checkpoint at step {step}: {cause}",
+    "error": "error: {cause}",
 }
 
 
@@ -52,11 +42,10 @@ def one_line(text: str, most: int = 300) -> str:
 
 
 def headline(event: dict[str, Any]) -> str:
-    """What happened, without its cause."""
+    """What happened, in one line."""
     fields = event | {
-        "how": _LOSSES.get(event.get("how", ""), "was lost"),
+        "workers": counted(event.get("world_size", 0), "worker"),
         "seconds": duration(event.get("seconds", 0)),
         "moved": counted(event.get("moved", 0), "task"),
-        "rewound": counted(event.get("rewound", 0), "step"),
     }
-    return one_line(_HEADLINES.get(event["kind"], "{kind}").format_map(fields))
+    return one_line(_HEADLINES.get(event["kind"], "{cause}").format_map(fields))

@@ -32,14 +32,21 @@ class SyntheticRun:
     def join(self, node, *, start_up=0.0, workers=1):
         self.generation += 1
         self.workers += [f"{node}/{rank}" for rank in range(workers)]
-        self.event("join", "it asked to", generation=self.generation, node=node, started=self.now - start_up)
-        self.event("generation", generation=self.generation, members=[], world_size=len(self.workers))
+        self.event(
+            "join", f"{node} joined", generation=self.generation, node=node, started=self.now - start_up
+        )
+        self._new_generation()
+
+    def _new_generation(self):
+        nodes = sorted({worker.rpartition("/")[0] for worker in self.workers})
+        self.event("generation", generation=self.generation, members=nodes, world_size=len(self.workers))
 
     def lose(self, node, *, silent_for=0.0, moved=0):
         self.generation += 1
         self.workers = [worker for worker in self.workers if worker.rpartition("/")[0] != node]
-        how, cause = ("silent", "no heartbeat") if silent_for else ("died", "its agent is gone")
+        how, cause = ("silent", f"{node} fell silent") if silent_for else ("died", f"{node} died")
         self.event("loss", cause, generation=self.generation, node=node, how=how, since=self.now - silent_for)
+        self._new_generation()
         self.event("reshard", generation=self.generation, step=self.done, moved=moved, seconds=0.0)
 
     def commit(self, start, tasks, **reported):

@@ -91,9 +91,9 @@ def test_time_below_the_minimum_size_has_its_own_cause(job):
     job.join("a")
     job.join("b")
     job.steps(2)
-    job.lose("b")
     job.event("waiting", nodes=1, needed=2)
     job.now += 30
+    job.lose("b")  # recorded only when a generation can form again
     job.join("c", start_up=4)
     job.steps(3)
 
@@ -112,6 +112,8 @@ def test_a_resume_charges_the_rewound_steps_and_not_the_night_in_between(job, ag
     start()
     job.steps(8)
     job.now += 40_000
+    if agents:
+        job.lose("a")  # nobody was left to record it sooner
     start()
     job.rewind(5)
     job.steps(5)
@@ -125,12 +127,30 @@ def test_a_resume_charges_the_rewound_steps_and_not_the_night_in_between(job, ag
 def test_a_run_with_no_step_has_only_start_up(job):
     assert measure_goodput(Timeline(job.run)).share is None
     job.join("a", start_up=5)
+    job.join("b")
     job.now += 2
     job.lose("a")
 
     assert accounts(job) == (7, 0, {"start-up": 7})
     [change] = measure_changes(Timeline(job.run))
     assert (change.step, change.stall) == (None, None)
+
+
+def test_a_change_that_is_recorded_late_is_charged_to_the_step_it_held_up(job):
+    job.now += 1.5
+    job.join("a", start_up=3.5)
+    job.join("b", start_up=3.5)
+    job.now -= 1.5
+    job.steps(3)
+    job.now += 4.5
+    job.lose("b")
+    job.now -= 4.5
+    job.steps(1, task=4)
+    job.steps(3)
+
+    [change] = measure_changes(Timeline(job.run))
+    assert (change.step, change.stall) == (3, 3)
+    assert accounts(job)[2] == {"start-up": 4}
 
 
 def test_the_parts_add_up_in_a_long_run_with_many_changes(tmp_path):

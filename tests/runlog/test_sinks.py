@@ -4,13 +4,13 @@ import logging
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 from elastic_opd.errors import InputError
 from elastic_opd.log import log
 from elastic_opd.runlog.sinks import check_sinks, open_sinks
+from tests.harness import wait_until
 from tests.runlog.dashboards import TensorBoard, WandbServer, offline_wandb, wandb_history
 from tests.runlog.synthetic import SyntheticRun
 
@@ -42,11 +42,9 @@ def warnings():
     log.removeHandler(handler)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def wait_for_tensorboard(job):
+    wait_until((job.run.path / "tensorboard").exists, "the sink to open")
+    wait_until(lambda: TensorBoard(job.run.path).points("loss"), "the first points")
 
 
 def test_both_sinks_follow_a_resume_that_rewinds_the_records(job, wandb, warnings, monkeypatch):
@@ -79,7 +77,7 @@ def test_both_sinks_follow_a_resume_that_rewinds_the_records(job, wandb, warning
 def test_a_replaced_main_worker_that_wakes_adds_nothing(job):
     job.steps(3, loss=1.0)
     replaced = open_sinks(["tensorboard"], job.run)
-    wait_until(lambda: (job.run.path / "tensorboard").exists() and TensorBoard(job.run.path).points("loss"))
+    wait_for_tensorboard(job)
     job.steps(3, loss=1.0)
     open_sinks(["tensorboard"], job.run).close()
 
@@ -120,9 +118,9 @@ def test_a_sink_that_fails_warns_once_and_one_that_hangs_holds_nothing_up(job, w
     sinks = open_sinks(["wandb", "tensorboard"], job.run)
     job.steps(2, loss=1.0)
     sinks.sync()
-    wait_until(lambda: (job.run.path / "tensorboard").exists() and TensorBoard(job.run.path).points("loss"))
+    wait_for_tensorboard(job)
     answer.set()
-    wait_until(lambda: warnings)
+    wait_until(lambda: warnings, "the warning")
     job.steps(2, loss=1.0)
     sinks.sync()
     sinks.close()

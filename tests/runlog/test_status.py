@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from elastic_opd.cli.status import main
 from elastic_opd.errors import InputError
-from elastic_opd.runlog.directory import STALE_SECONDS
+from elastic_opd.runlog.directory import STALE_SECONDS, Outcome
 from elastic_opd.runlog.prometheus import serve_metrics
 from elastic_opd.runlog.status import last_rows, read_status
 from tests.runlog.synthetic import SyntheticRun
@@ -117,6 +117,15 @@ def test_a_crash_on_this_machine_shows_at_once_and_a_frozen_job_is_not_a_crash(j
     assert state_of(job) == ("failed", "crashed: all its processes are gone, and none recorded an end")
     (job.run.path / "processes" / "0@another-machine").touch()
     assert state_of(job)[0] == "running"
+
+
+def test_a_stopped_run_is_waiting_as_soon_as_it_is_started_again(job):
+    job.run.outcome_file.write_text(Outcome(time=job.now, state="stopped", cause="asked").model_dump_json())
+    command = [sys.executable, "-c", MARK_AND_WAIT, job.run.path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        assert state_of(job) == ("waiting", "the workers are starting")
+    assert state_of(job) == ("stopped", "asked")
 
 
 def test_watching_goes_on_until_the_run_ends(job, capsys, monkeypatch):
