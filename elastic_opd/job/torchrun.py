@@ -9,14 +9,17 @@ import secrets
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import asdict
 
+import psutil
 import torch.distributed as dist
 
 from elastic_opd import addresses
 from elastic_opd.channel import Depart, Group, Peer, Report, Signalled, Trouble
-from elastic_opd.errors import ExitStatus, JobError
+from elastic_opd.errors import ExitStatus, InputError, JobError
 from elastic_opd.job.launcher import HEARTBEAT_TIMEOUT, Launcher, Obey
+from elastic_opd.log import log
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.runlog.fence import claimed_generation
 
@@ -36,9 +39,53 @@ class Torchrun(Launcher):
         self.host = _own_address()
         self._run = run
         self._signalled = threading.Event()
+        self._cause = ""
         self._store: dist.Store | None = None
 
     def announce(self, address: str) -> None:
+        met: Future[Group] = Future()
+
+        def meet() -> None:
+            try:
+                met.set_result(self._meet(address))
+            except Exception as error:
+                met.set_exception(error)
+
+        # On a thread: torch waits for the others in native code, where SIGTERM would go unheard.
+        threading.Thread(target=meet, name="elastic-opd-meet", daemon=True).start()
+        try:
+            self._obey(met.result())
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            self._leave(f"the workers could not meet ({str(error).splitlines()[0]})")
+
+    def tell(self, report: Report) -> None:
+        if isinstance(report, Signalled):
+            self._signalled.set()
+        elif isinstance(report, Trouble) and report.broken:
+            self._leave("a peer was lost")
+        super().tell(report)
+
+    def linger(self) -> None:
+        if self._signalled.is_set():
+            return
+        # Our rendezvous handler reports the loss, and that restart costs nothing. Failing would cost one.
+        if os.environ.get("ELASTIC_OPD_RESTARTS_ON_LOSS") == "1":
+            log.info("%s; waiting for torchrun to restart this worker", self._cause)
+            if not self._signalled.wait(_RESTART_SECONDS):
+                log.error(
+                    "torchrun saw no node leave in %.0f s; check the network between nodes", _RESTART_SECONDS
+                )
+        else:
+            log.warning("%s; exiting, to resume if torchrun has --max-restarts left", self._cause)
+
+    def close(self) -> None:
+        self._store = None
+
+    def _leave(self, cause: str) -> None:
+        self._cause = cause
+        self._obey(Depart(ExitStatus.FAILED, cause, None))
+
+    def _meet(self, address: str) -> Group:
         store, rank, size = next(dist.rendezvous("env://"))
         self._store = store = dist.PrefixStore("elastic_opd", store)
         name = f"{socket.gethostname()}-{os.getppid()}/{os.environ.get('LOCAL_RANK', rank)}"
@@ -60,35 +107,27 @@ class Torchrun(Launcher):
                 number, listed = json.loads(store.get(f"{meeting}/group"))
                 if asdict(me) in listed:
                     group = tuple(Peer(**peer) for peer in listed)
-                    return self._obey(
-                        Group(number, meeting, f"torchrun {meeting}", group, rank, HEARTBEAT_TIMEOUT)
-                    )
+                    return Group(number, meeting, f"torchrun {meeting}", group, rank, HEARTBEAT_TIMEOUT)
             time.sleep(_POLL_SECONDS)
         raise JobError(f"not all {size} workers called join within {_MEETING_SECONDS:.0f} s")
-
-    def tell(self, report: Report) -> None:
-        if isinstance(report, Signalled):
-            self._signalled.set()
-        elif isinstance(report, Trouble) and report.broken:
-            self._obey(Depart(ExitStatus.FAILED, "a peer was lost", None))
-        super().tell(report)
-
-    def linger(self) -> None:
-        # Our rendezvous handler reports the loss, and that restart costs nothing. Failing would cost one.
-        if os.environ.get("ELASTIC_OPD_RESTARTS_ON_LOSS") == "1":
-            self._signalled.wait(_RESTART_SECONDS)
-
-    def close(self) -> None:
-        self._store = None
 
 
 def _own_address() -> str:
     if os.environ["WORLD_SIZE"] == os.environ.get("LOCAL_WORLD_SIZE"):
         return addresses.LOOPBACK
-    family, kind, _, _, master = socket.getaddrinfo(
-        os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM
-    )[0]
-    # Connecting a datagram socket sends nothing. It only picks the route.
-    with socket.socket(family, kind) as route:
-        route.connect(master)
-        return str(route.getsockname()[0])
+    # Where MASTER_ADDR is a name that its own machine resolves to loopback, gloo needs this too.
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    for bound in psutil.net_if_addrs().get(interface, []):
+        if bound.family == socket.AF_INET:
+            return bound.address
+    host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    try:
+        family, kind, _, _, master = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        # Connecting a datagram socket sends nothing. It only picks the route.
+        with socket.socket(family, kind) as route:
+            route.connect(master)
+            return str(route.getsockname()[0])
+    except OSError as error:
+        raise InputError(
+            f"cannot reach MASTER_ADDR {host} ({error.strerror}); give torchrun --local-addr IP on each node"
+        ) from None

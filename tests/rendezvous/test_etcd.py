@@ -15,7 +15,7 @@ from elastic_opd.rendezvous.etcd import EtcdStore
 from elastic_opd.rendezvous.etcd.client import EtcdClient, rpc
 from elastic_opd.rendezvous.store import StoreUnavailableError, View
 from tests import etcd_server
-from tests.etcd_server import EtcdCluster, etcd  # noqa: F401
+from tests.etcd_server import EtcdCluster
 from tests.rendezvous.stores import eventually, is_out_of_touch
 
 
@@ -30,21 +30,16 @@ def connect():
         yield connect
 
 
-@pytest.fixture
-def server(request):
-    return request.getfixturevalue("etcd")
-
-
 def advance(store, generation):
     eventually(lambda: store.advance(store.view().version, generation))
 
 
-def test_jobs_never_meet_however_alike_their_names(server, connect):
+def test_jobs_never_meet_however_alike_their_names(etcd, connect):
     prefix = f"/{uuid.uuid4().hex}"
     names = ["a", "ab", "a/", "a/nodes", "a%2F", "../a", "ä", "\udcff"]
-    stores = [connect(server.endpoint, name, etcd_prefix=prefix) for name in names]
-    stores.append(connect(server.endpoint, "a", etcd_prefix=prefix, kind="torchrun"))
-    stores.append(connect(server.endpoint, "nodes", etcd_prefix=f"{prefix}/a"))
+    stores = [connect(etcd.endpoint, name, etcd_prefix=prefix) for name in names]
+    stores.append(connect(etcd.endpoint, "a", etcd_prefix=prefix, kind="torchrun"))
+    stores.append(connect(etcd.endpoint, "nodes", etcd_prefix=f"{prefix}/a"))
     for number, store in enumerate(stores):
         store.register(f"node{number}", "1")
         assert store.advance(0, str(number))
@@ -53,16 +48,16 @@ def test_jobs_never_meet_however_alike_their_names(server, connect):
         assert (store.view().generation, store.view().nodes) == (str(number), {f"node{number}": "2"})
 
 
-def test_a_finished_job_leaves_one_marker_and_the_next_removes_it(server, connect):
+def test_a_finished_job_leaves_one_marker_and_the_next_removes_it(etcd, connect):
     prefix = f"/{uuid.uuid4().hex}"
-    store = connect(server.endpoint, etcd_prefix=prefix)
+    store = connect(etcd.endpoint, etcd_prefix=prefix)
     store.register("a", "1")
     advance(store, "1")
     store.withdraw("a")
     store.finish('"done"')
-    assert server.keys(prefix) == {f"{prefix}/job:job/finished": '"done"'}
+    assert etcd.keys(prefix) == {f"{prefix}/job:job/finished": '"done"'}
     advance(store, "2")
-    assert server.keys(prefix) == {f"{prefix}/job:job/generation": "2"}
+    assert etcd.keys(prefix) == {f"{prefix}/job:job/generation": "2"}
 
 
 def test_changes_are_announced_and_views_cost_no_request(tmp_path, connect):
@@ -116,7 +111,7 @@ def test_a_cluster_serves_through_a_killed_leader_a_frozen_member_and_a_lost_quo
         eventually(lambda: len(first.view().nodes) == 2 and first.view() == second.view())
 
 
-def test_a_member_without_a_leader_is_passed_over(tmp_path, server, connect):
+def test_a_member_without_a_leader_is_passed_over(tmp_path, etcd, connect):
     lonely = EtcdCluster(tmp_path, size=3)
     try:
         lonely.start()
@@ -124,8 +119,8 @@ def test_a_member_without_a_leader_is_passed_over(tmp_path, server, connect):
             member.kill()
         eventually(lambda: not lonely.members[0].metric("etcd_server_has_leader"))
         job_id = uuid.uuid4().hex
-        connect(f"{lonely.members[0].endpoint},{server.endpoint}", job_id).register("a", "1")
-        assert connect(server.endpoint, job_id).view().nodes == {"a": "1"}
+        connect(f"{lonely.members[0].endpoint},{etcd.endpoint}", job_id).register("a", "1")
+        assert connect(etcd.endpoint, job_id).view().nodes == {"a": "1"}
     finally:
         lonely.__exit__()
 
@@ -162,9 +157,9 @@ def test_a_store_opened_before_etcd_is_up_comes_into_touch(tmp_path, connect):
         store.close()
 
 
-def test_a_watch_that_lost_its_history_to_compaction_catches_up(server, connect, monkeypatch):
+def test_a_watch_that_lost_its_history_to_compaction_catches_up(etcd, connect, monkeypatch):
     job_id = uuid.uuid4().hex
-    writer = connect(server.endpoint, job_id)
+    writer = connect(etcd.endpoint, job_id)
     writer.register("gone", "1")
     writer.register("stays", "1")
     compacted, watch = threading.Event(), EtcdClient.watch
@@ -174,7 +169,7 @@ def test_a_watch_that_lost_its_history_to_compaction_catches_up(server, connect,
         return watch(*arguments)
 
     monkeypatch.setattr(EtcdClient, "watch", late_watch)
-    reader = connect(server.endpoint, job_id)
+    reader = connect(etcd.endpoint, job_id)
     writer.withdraw("gone")
     advance(writer, "1")
     advance(writer, "2")
@@ -185,17 +180,17 @@ def test_a_watch_that_lost_its_history_to_compaction_catches_up(server, connect,
     eventually(lambda: reader.view() == writer.view())
 
 
-def test_a_write_whose_answer_was_lost_is_not_taken_for_a_defeat(server, connect):
-    store = connect(server.endpoint, uuid.uuid4().hex)
+def test_a_write_whose_answer_was_lost_is_not_taken_for_a_defeat(etcd, connect):
+    store = connect(etcd.endpoint, uuid.uuid4().hex)
     call = store._client._call
     store._client._call = lambda send, *rest: (call(send, *rest), call(send, *rest))[1]
     assert store.advance(0, '"mine"')
     assert not store.advance(0, '"another"')
 
 
-def test_many_clients_come_and_go_without_a_leak(server):
+def test_many_clients_come_and_go_without_a_leak(etcd):
     def come_and_go():
-        with closing(EtcdStore(server.endpoint, "churn", lease_seconds=10, options={})) as store:
+        with closing(EtcdStore(etcd.endpoint, "churn", lease_seconds=10, options={})) as store:
             store.register("a", "1")
 
     come_and_go()
@@ -203,7 +198,7 @@ def test_many_clients_come_and_go_without_a_leak(server):
     for _ in range(30):
         come_and_go()
     eventually(lambda: threading.active_count() <= threads and psutil.Process().num_fds() <= descriptors)
-    assert not server.keys("/elastic-opd/job:churn/")
+    assert not etcd.keys("/elastic-opd/job:churn/")
 
 
 @pytest.mark.parametrize("job_id", ["", " ", "x" * 2000])
@@ -213,7 +208,7 @@ def test_a_missing_or_endless_id_is_refused(job_id):
 
 
 @pytest.mark.slow
-def test_protobuf_stays_native_and_its_other_users_still_work(server):
+def test_protobuf_stays_native_and_its_other_users_still_work(etcd):
     code = f"""
 import os
 before = dict(os.environ)
@@ -226,10 +221,10 @@ assert api_implementation.Type() != "python"
 assert Event.FromString(Event(step=3).SerializeToString()).step == 3
 assert Record.FromString(Record(num=3).SerializeToString()).num == 3
 
-store = EtcdStore({server.endpoint!r}, "protobuf", lease_seconds=60, options={{}})
+store = EtcdStore({etcd.endpoint!r}, "protobuf", lease_seconds=60, options={{}})
 store.register("a", "1")
 import etcd3
-with etcd3.client(*{server.endpoint.split(":")!r}) as client:
+with etcd3.client(*{etcd.endpoint.split(":")!r}) as client:
     assert client.get("/elastic-opd/job:protobuf/nodes/a")[0] == b"1"
 store.close()
 """

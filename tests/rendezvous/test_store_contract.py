@@ -16,7 +16,6 @@ import pytest
 from elastic_opd.rendezvous.embedded import EmbeddedStore
 from elastic_opd.rendezvous.etcd import EtcdStore
 from elastic_opd.rendezvous.store import View
-from tests.etcd_server import etcd  # noqa: F401
 from tests.rendezvous.stores import eventually
 
 

@@ -71,7 +71,7 @@ class Nodes:
 
     def logs(self):
         return "\n".join(
-            f"--- {log.name}\n{log.read_text()[-4000:]}" for log in sorted(self.folder.glob("node*.log"))
+            f"--- {log.name}\n{log.read_text()}" for log in sorted(self.folder.glob("node*.log"))
         )
 
     def close(self):

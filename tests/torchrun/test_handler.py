@@ -16,7 +16,7 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.utils.store import barrier
 
-from tests.etcd_server import EtcdCluster, etcd  # noqa: F401
+from tests.etcd_server import EtcdCluster
 from tests.rendezvous.stores import eventually
 
 
@@ -53,10 +53,10 @@ class Job:
 
 
 @pytest.fixture
-def job(request, monkeypatch):
+def job(etcd, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     with ThreadPoolExecutor(8) as pool:
-        job = Job(request.getfixturevalue("etcd"), pool)
+        job = Job(etcd, pool)
         yield job
         for handler in job.handlers:
             handler.shutdown()

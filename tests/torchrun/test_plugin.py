@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.etcd_server import etcd  # noqa: F401
 from tests.torchrun.nodes import documented
 
 pytestmark = pytest.mark.slow
@@ -51,13 +50,10 @@ def test_the_plug_in_loads_next_to_nothing_and_takes_etcd_only_where_torchs_own_
     assert after_importing_torchrun(tmp_path, PYTHONPATH=python_etcd)[0] == {"etcd-v3"}
 
 
-def test_a_plain_ddp_script_goes_on_through_a_join_a_frozen_node_its_return_and_a_kill(
-    request, nodes, tmp_path
-):
-    server = request.getfixturevalue("etcd")
+def test_a_plain_ddp_script_goes_on_through_a_join_a_frozen_node_its_return_and_a_kill(etcd, nodes, tmp_path):
     job_id = uuid.uuid4().hex
     command = [
-        *documented("my_ddp_script.py", ETCD=server.endpoint, JOB_ID=job_id),
+        *documented("my_ddp_script.py", ETCD=etcd.endpoint, JOB_ID=job_id),
         "--rdzv-conf=heartbeat_timeout=5,last_call_timeout=0",
         Path(__file__).with_name("ddp_script.py"),
         tmp_path,
@@ -84,4 +80,4 @@ def test_a_plain_ddp_script_goes_on_through_a_join_a_frozen_node_its_return_and_
     trains_at(1, first)
     (tmp_path / "stop").touch()
     nodes.expect_success(first)
-    assert list(server.keys(f"/elastic-opd/torchrun:{job_id}/").values()) == ['{"succeeded": true}']
+    assert list(etcd.keys(f"/elastic-opd/torchrun:{job_id}/").values()) == ['{"succeeded": true}']
