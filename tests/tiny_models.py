@@ -10,6 +10,8 @@ SPECIAL_TOKENS = ["<eos>", "<unk>", "<system>", "<user>", "<assistant>", "<end>"
 WORDS = [f"w{number}" for number in range(len(SPECIAL_TOKENS), 100)]
 """The word wN is token N."""
 EOS = 0
+ABSENT = object()
+"""Leaves a key out of a model's config."""
 CHAT_TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}> {{ message.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -66,9 +68,10 @@ def build_model(architecture="gpt2", *, seed=1, **config):
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
+    shape = {name: value for name, value in (shape | config).items() if value is not ABSENT}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape | config))
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape))
 
 
 def build_tokenizer(words=WORDS, *, eos="<eos>", bos=None, chat_template=None):

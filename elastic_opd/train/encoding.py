@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 import jinja2
 import xxhash
@@ -14,6 +15,8 @@ from elastic_opd.train.settings import SamplingSettings
 
 CHECKED_PROMPTS = 2048
 """How many prompts are encoded at the start, to find trouble before any step."""
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+"""Some templates print today's date. The real one would make the weights depend on the clock."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,11 @@ class Encoder:
         if self._settings.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system_prompt}, *messages]
         try:
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=marker, tokenize=False)
+            text = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=marker, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
+            )
         except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"is refused by the chat template: {error}") from error
+            raise ValueError(f"is refused by the chat template: {' '.join(str(error).split())}") from error
         return self.tokenizer.encode(text, add_special_tokens=False)  # the template writes its own BOS
 
     def _require_known(self, ids: list[int]) -> None:

@@ -26,6 +26,7 @@ class LinearLayers:
 
     def __init__(self, model: nn.Module) -> None:
         self.real_tokens: RealTokens | None = None
+        self._casts: dict[nn.Module, Tensor] | None = None
         for layer in model.modules():
             if type(layer) in (nn.Linear, Conv1D):
                 layer.forward = partial(self._forward, layer)
@@ -39,8 +40,21 @@ class LinearLayers:
         finally:
             self.real_tokens = outer
 
+    @contextmanager
+    def keeping_casts(self, casts: dict[nn.Module, Tensor]) -> Iterator[None]:
+        """Under autocast, keep each weight's bf16 copy in `casts`, so that decoding makes it only once."""
+        self._casts = casts
+        try:
+            yield
+        finally:
+            self._casts = None
+
     def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
+        if self._casts is not None and torch.is_autocast_enabled(weight.device.type):
+            if layer not in self._casts:
+                self._casts[layer] = weight.bfloat16()
+            weight = self._casts[layer]
         rows = inputs.reshape(-1, inputs.shape[-1])
         real = self.real_tokens
         if real is None or inputs.shape[:-1] != real.shape:

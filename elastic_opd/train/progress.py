@@ -20,7 +20,7 @@ def speaks_for_node() -> bool:
 
 def warn(warnings: Iterable[str]) -> None:
     if speaks_for_node():
-        for warning in warnings:
+        for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
 
 

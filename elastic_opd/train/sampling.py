@@ -65,7 +65,10 @@ def pick_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_p: floa
     """Invert each row's distribution at one draw from [0, 1). torch.multinomial draws once for every word."""
     if temperature == 0:
         return logits.argmax(-1)
-    probabilities = (logits.float() / temperature).softmax(-1)
+    logits = logits.float()
+    if temperature != 1:  # less the largest, so that no small temperature overflows
+        logits = (logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)
+    probabilities = logits.softmax(-1)
     order = None
     if top_p < 1:
         probabilities, order = probabilities.sort(descending=True, stable=True)
