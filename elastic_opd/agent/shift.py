@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import Empty
 from typing import Any, Protocol
 
@@ -41,6 +41,8 @@ _LOOK_SECONDS = 0.25
 _HANDOVER_SECONDS = 2.0
 # How long workers that have nothing to save get to exit by themselves.
 _GRACE_SECONDS = 4.0
+# A straggler is reported once it has been one for this long. A busy machine makes brief ones.
+_SLOW_SECONDS = 2.0
 
 
 class Duties(Protocol):
@@ -164,7 +166,7 @@ class Shift:
             case None:
                 del crew.channels[channel]
                 crew.hung_up = True
-                if not self._verdict:
+                if not crew.ended:
                     self._withdraw()  # At once: the others need not wait for the process to wind down.
 
     def _register(self) -> None:
@@ -208,6 +210,8 @@ class Shift:
         node_ids = tuple(member.node.id for member in generation.members)
         self._fence.claim = Claim(number=generation.number, job=self._post.job, node_ids=node_ids)
         self._deal(self._progress(generation))
+        if self._post.outcome_at_start and len(generation.joined) == len(generation.members):
+            generation = replace(generation, losses=())  # They left with the run's last ending.
         first_rank = self._crew.start_generation(generation, self._post.job, self._settings.heartbeat_timeout)
         self._chronicle.generation(generation, self._troubled_at or time.monotonic())
         self._troubled_at = None
@@ -371,6 +375,8 @@ class Shift:
         standing, settings, needed = self._standing, self._settings, self._settings.min_nodes
         short = standing.short_of is not None
         reason = f"waiting for nodes: there are {standing.short_of} of the {needed} needed" if short else None
+        if reason and standing.missing and self._crew.generation:
+            reason += f" (lost {', '.join(standing.missing)})"
         reason = reason or (standing.unreachable and f"waiting to join: {standing.unreachable}")
         spare = not self._crew.generation and len(standing.generation.members) == settings.max_nodes
         if self._lasted("waiting", bool(reason)) >= settings.join_timeout:
@@ -399,7 +405,8 @@ class Shift:
         progress = self._progress()
         slow: Sequence[str] = ()
         if self._crew.generation:
-            slow = tuple(self._duties.monitor_progress(progress))
+            named = set(self._duties.monitor_progress(progress))
+            slow = [name for name in progress.rates if self._lasted(name, name in named) >= _SLOW_SECONDS]
             self._chronicle.stragglers(slow, progress)
             self._deal(progress)
             self._duties.report_progress(progress)

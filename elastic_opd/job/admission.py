@@ -30,6 +30,7 @@ class Admission:
         """Knock until this worker holds the state; None if `give_up` says so first."""
         session, participant = self._session, self._session.participant
         self._worker.activity = "waiting for the state"
+        position: Position | None
         while True:
             session.tell(participant.knock, knock)
             self._worker.announce()

@@ -58,7 +58,7 @@ class Departure:
 
     def begin(self, order: Depart) -> None:
         if self._order is None:
-            self._order = order
+            self._order, self._worker.departing = order, True
             threading.Thread(
                 target=self._depart, args=(order,), name="elastic-opd-depart", daemon=True
             ).start()

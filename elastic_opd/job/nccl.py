@@ -61,7 +61,7 @@ class DeviceGroup:
             # NCCL's watchdog would end this process when a peer is lost, and it must carry on.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
             os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-            kind = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+            kind: Any = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
             self._group = kind(store, place, size)
 
         self._run(connect)
@@ -95,7 +95,8 @@ class DeviceGroup:
 
         def attempt() -> None:
             try:
-                done.set_result(action())
+                action()
+                done.set_result(None)
             except Exception as error:
                 done.set_exception(ConnectionError(str(error)))
 

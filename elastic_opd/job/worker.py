@@ -31,6 +31,7 @@ from elastic_opd.runlog.fence import Claim, Fence
 from elastic_opd.runlog.presence import mark_present
 
 _PROGRESS_SECONDS = 0.25
+_CHANCE_TO_SAVE_SECONDS = 0.05
 
 
 class Worker:
@@ -38,7 +39,7 @@ class Worker:
         self.beats = 0
         self.activity = "join"
         self.step: int | None = None
-        self.checkpoint_asked = self.saving = False
+        self.checkpoint_asked = self.departing = self.saving = False
         self.broken_since: float | None = None
         """When a link of the present generation broke."""
         self.on_depart: Callable[[Depart], None] = lambda order: None
@@ -133,6 +134,8 @@ class Worker:
         """The user's state does not change in here, so a departing worker may save it."""
         self.in_call = True
         try:
+            if self.departing:
+                time.sleep(_CHANCE_TO_SAVE_SECONDS)  # The call itself may be over in no time.
             yield
         finally:
             with self.state_held_still:

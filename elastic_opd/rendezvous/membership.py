@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from pydantic import TypeAdapter
 
 from elastic_opd.rendezvous.probe import Responder, probe
-from elastic_opd.rendezvous.records import NO_GENERATION, Generation, Node, NodeRecord
+from elastic_opd.rendezvous.records import NO_GENERATION, Generation, Loss, Node, NodeRecord
 from elastic_opd.rendezvous.rules import Limits, MembershipRules, ShouldAdmit
 from elastic_opd.rendezvous.store import Store, StoreUnavailableError, View
 
@@ -50,6 +50,8 @@ class Standing:
     """Whether another member holds the state and is not leaving."""
     short_of: int | None = None
     """How many nodes there are, while they are too few."""
+    missing: tuple[str, ...] = ()
+    """Members whose leases are gone, while too few nodes remain to form a generation."""
     unreachable: str | None = None
     """Why this node cannot ask to be admitted."""
     store_error: str | None = None
@@ -90,6 +92,7 @@ class Membership:
         self._view = View()
         self._generation = NO_GENERATION
         self._records: dict[str, NodeRecord] = {}
+        self._leaving: set[str] = set()
         self._news: SimpleQueue[Callable[[float], None]] = SimpleQueue()
         self._next_probe: dict[str, float] = {}
         self._probes = ThreadPoolExecutor(64, "elastic-opd-probe")
@@ -162,7 +165,9 @@ class Membership:
             self._published = record
             self._hurry()
         elif not self._passive and self.node.id in self._records and (proposal := self._rules.proposal(now)):
-            proposal = replace(proposal, token=secrets.token_hex(8))
+            # One that said that it was leaving may be gone by the time that it can be let go.
+            losses = (Loss(x.name, "preempted") if x.name in self._leaving else x for x in proposal.losses)
+            proposal = replace(proposal, losses=tuple(losses), token=secrets.token_hex(8))
             self._store.advance(self._view.version, _GENERATION.dump_json(proposal).decode())
             self._read()
             self._rules.see(self._generation, self._records, now)
@@ -172,6 +177,7 @@ class Membership:
         old, self._view = self._view, self._store.view()
         if (text := self._view.generation) != old.generation:
             self._generation = _GENERATION.validate_json(text) if text else NO_GENERATION
+            self._leaving &= {member.node.name for member in self._generation.members}
         if self._view.nodes != old.nodes:
             self._records = {
                 node_id: self._records[node_id]
@@ -179,6 +185,8 @@ class Membership:
                 else _RECORD.validate_json(text)
                 for node_id, text in self._view.nodes.items()
             }
+            for record in self._records.values():
+                (self._leaving.add if record.leaving else self._leaving.discard)(record.node.name)
 
     def _unreachable_member(self) -> str | None:
         """A node that joins without reaching the members would only stall them until it is dropped."""
@@ -212,9 +220,11 @@ class Membership:
 
     def _standing(self) -> Standing:
         others = (self._records.get(m.node.id) for m in self._generation.members if m.node.id != self.node.id)
+        missing = (m.node.name for m in self._generation.members if m.node.id not in self._records)
         return Standing(
             self._generation,
             spares=tuple(node.name for node in self._rules.waiting()),
             other_holders=any(record and record.holds_state and not record.leaving for record in others),
             short_of=self._rules.short_of,
+            missing=tuple(missing) if self._rules.short_of is not None else (),
         )

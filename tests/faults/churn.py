@@ -1,0 +1,61 @@
+"""`python churn.py COUNT RUN_DIR ENDPOINT`: nodes join a toy job one after another, and each is lost.
+
+Every agent and worker is a real process. They are forked from this one, so torch is imported once.
+"""
+
+import json
+import os
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+import elastic_opd.job
+from elastic_opd.agent import ElasticOPDAgent, launch
+from elastic_opd.runlog.directory import RunDirectory
+from elastic_opd.settings import LaunchSettings
+
+TOY = Path(__file__).with_name("toy.py")
+
+
+def be_a_node(name, run_dir, endpoint, toy_args):
+    os.setsid()
+    orders, order = os.pipe()
+    if not (worker := os.fork()):
+        os.environ.update(json.loads(os.read(orders, 4096)), LOCAL_RANK="0", TOY_NODE=name)
+        sys.argv = [str(TOY), *toy_args]
+        runpy.run_path(str(TOY), run_name="__main__")
+        os._exit(0)
+
+    class Forked(ElasticOPDAgent):
+        def _spawn(self, environment):
+            self._rendezvous(self._worker_group)
+            os.write(order, json.dumps(environment).encode())
+            return {0: worker}
+
+    store = {"rdzv_endpoint": endpoint, "rdzv_id": Path(run_dir).parent.name} if endpoint else {}
+    os._exit(launch(LaunchSettings(run_dir=run_dir, script=str(TOY), node_name=name, **store), Forked))
+
+
+def main(count, run_dir, endpoint, *toy_args):
+    timeline = RunDirectory(Path(run_dir)).stream_file("timeline")
+    for number in range(int(count)):
+        name = f"passer-{os.getpid()}-{number}"
+        if not (node := os.fork()):
+            be_a_node(name, run_dir, endpoint, toy_args)
+        try:
+            deadline = time.monotonic() + 200
+            with timeline.open() as rows:
+                rows.seek(0, os.SEEK_END)
+                while f'"{name}/0"' not in rows.read():
+                    assert time.monotonic() < deadline, f"{name} never took part"
+                    time.sleep(0.01)
+        finally:
+            os.killpg(node, signal.SIGKILL)
+            os.waitpid(node, 0)
+
+
+if __name__ == "__main__":
+    assert elastic_opd.job, "imported before any fork"
+    main(*sys.argv[1:])

@@ -1,0 +1,63 @@
+"""Test hosts in network namespaces, joined by a bridge in a namespace of its own."""
+
+import os
+import shutil
+import subprocess
+import uuid
+
+import pytest
+
+HUB = "hub"
+
+
+def _run(*command, input=None):
+    subprocess.run(command, input=input, text=True, check=True, capture_output=True)
+
+
+class Hosts:
+    def __init__(self, names):
+        if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+            pytest.skip("partitions need root, iproute2 and nftables")
+        self._prefix = f"opd{uuid.uuid4().hex[:8]}"
+        self.address = {name: f"10.77.0.{number}" for number, name in enumerate((HUB, *names), 1)}
+
+    def __enter__(self):
+        try:
+            for name in self.address:
+                _run("ip", "netns", "add", self._prefix + name)
+                self._ip(name, "link set lo up")
+                if name == HUB:
+                    self._ip(HUB, "link add eth0 type bridge")
+                else:
+                    self._ip(HUB, f"link add to-{name} type veth peer name eth0 netns {self._prefix + name}")
+                    self._ip(HUB, f"link set to-{name} master eth0 up")
+                self._ip(name, f"address add {self.address[name]}/24 dev eth0")
+                self._ip(name, "link set eth0 up")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in self.address:
+            subprocess.run(["ip", "netns", "delete", self._prefix + name], capture_output=True)
+
+    def inside(self, name):
+        """What to put before a command to run it on that host, under a name that resolves nowhere."""
+        rename = ("unshare", "--uts", "sh", "-c", f'hostname {name}.invalid && exec "$@"', "sh")
+        return ("ip", "netns", "exec", self._prefix + name, *rename)
+
+    def cut(self, name, others):
+        """Silently drop all packets between one host and others."""
+        addresses = ", ".join(self.address[other] for other in others)
+        rules = f"""table ip partition {{
+            chain in {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}
+            chain out {{ type filter hook output priority 0; ip daddr {{ {addresses} }} drop; }}
+        }}\n"""
+        _run(*self.inside(name), "nft", "-f", "-", input=rules)
+
+    def heal(self, name):
+        _run(*self.inside(name), "nft", "flush", "ruleset")
+
+    def _ip(self, name, arguments):
+        _run("ip", "-n", self._prefix + name, *arguments.split())

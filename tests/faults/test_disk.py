@@ -1,0 +1,38 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from elastic_opd.runlog.directory import RunDirectory
+from tests.faults.stage import TOY
+
+pytestmark = pytest.mark.slow
+
+# A file system with room for one checkpoint of 2 MB, but not two. It exists only for this shell.
+ON_A_SMALL_DISK = """
+mount -t tmpfs -o size=3500k none "$1" || exit 99
+ELASTIC_OPD_RUN_DIR="$1/run" "$3" "$4" --ballast 500000 --checkpoint-every 15 --sleep 0
+status=$?
+cp -r "$1/run" "$2"
+exit $status
+"""
+
+
+def test_a_full_disk_gives_a_clear_error_and_leaves_the_last_good_checkpoint(stage, tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    (disk := tmp_path / "disk").mkdir()
+    arguments = (disk, stage.cluster.run_dir, sys.executable, TOY)
+    cramped = stage.cluster.start("unshare", "-rm", "sh", "-c", ON_A_SMALL_DISK, "sh", *arguments)
+    assert cramped.wait() == 1
+    assert "Traceback" not in cramped.output
+    for step in (30, 40):
+        [line] = [line for line in cramped.output.splitlines() if f"checkpoint of step {step}" in line]
+        assert "No space left on device" in line
+    assert RunDirectory(stage.cluster.run_dir).checkpoint_steps() == [15]
+
+    stage.args = ("--ballast", 500000)
+    stage.start("a")
+    stage.finish("a")
+    assert stage.cluster.events("resume")[0]["step"] == 15

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import psutil
+import pytest
+
+from elastic_opd.job.checkpoints import read_folder
+from elastic_opd.job.replica import fingerprint
+from tests.faults.stage import TOY
+from tests.harness import Cluster, wait_until
+
+pytestmark = pytest.mark.slow
+
+CHURN = Path(__file__).with_name("churn.py")
+ENDLESS = ("--steps", 10**6, "--tasks", 3, "--sleep", 0.02)
+
+
+def test_two_hundred_changes_leak_no_threads_descriptors_keys_or_memory(stage, etcd):
+    cluster, job = stage.cluster, stage.cluster.folder.name
+    stage.flags, stage.args = ("--rdzv-endpoint", etcd.endpoint, "--rdzv-id", job), ENDLESS
+    stage.found("ab")
+    (cluster.folder / "gate").unlink()
+    processes = [p for node in stage.nodes.values() for p in (psutil.Process(node.pid), *node.workers)]
+
+    def churn(count):
+        assert cluster.python(CHURN, count, cluster.run_dir, etcd.endpoint, *ENDLESS).wait(400) == 0
+
+    def holdings():
+        keys = [key for key in etcd.keys("/") if job in key]
+        files = [*(cluster.run_dir / "claims").iterdir(), *(cluster.run_dir / "staging").iterdir()]
+        return [
+            len(keys),
+            len(files),
+            *(p.num_threads() for p in processes),
+            *(p.num_fds() for p in processes),
+        ]
+
+    churn(5)
+    before, memory = holdings(), [p.memory_info().rss for p in processes]
+    changes = len(cluster.events("generation"))
+    churn(100)
+    assert len(cluster.events("generation")) - changes >= 200
+
+    # A lease takes its time to run out, and a pool may have grown by a thread.
+    wait_until(
+        lambda: all(now <= then + 2 for now, then in zip(holdings(), before, strict=True)),
+        "all to be let go",
+        60,
+    )
+    assert all(p.memory_info().rss - then < 8 << 20 for p, then in zip(processes, memory, strict=True))
+
+    cluster.run.request_file("stop").touch()
+    assert [node.wait() for node in stage.nodes.values()] == [0, 0]
+    step = cluster.run.outcome().step
+    with Cluster(cluster.folder / "calm") as calm:
+        arguments = ("--steps", step, "--tasks", 3, "--sleep", 0)
+        assert calm.python(TOY, *arguments, env={"ELASTIC_OPD_RUN_DIR": str(calm.run_dir)}).wait() == 0
+    churned, undisturbed = (read_folder(run.checkpoint_folder(step))[0] for run in (cluster.run, calm.run))
+    assert fingerprint(churned) == fingerprint(undisturbed)

@@ -1,0 +1,162 @@
+"""A small training script for fault tests. The test sets its pace, and lays traps for it, through files.
+
+In the folder above the run directory:
+- `gate` holds a step number. That step's first task waits, so the job stands still in mid-step.
+- `trap-NODE-PHASE` (NODE may be `any`) holds an action, which is taken once, at that phase.
+- `journal` gets a line for everything that a worker finishes.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import elastic_opd
+from elastic_opd.job import checkpoints, ring, transfer
+from elastic_opd.job.protocol.participant import Participant
+
+TASKS = 12
+
+
+class Momentum:
+    """Like torch's optimizers, it has no state until its first step. Unlike them, it imports in no time."""
+
+    def __init__(self, parameters):
+        self.parameters, self.velocity = list(parameters), {}
+
+    @torch.no_grad()
+    def step(self):
+        for index, parameter in enumerate(self.parameters):
+            if parameter.grad is not None:
+                self.velocity[index] = 0.9 * self.velocity.get(index, 0) + parameter.grad
+                parameter -= 0.002 * self.velocity[index]
+
+    def state_dict(self):
+        return {"velocity": self.velocity}
+
+    def load_state_dict(self, state):
+        self.velocity = state["velocity"]
+
+
+def note(event, **fields):
+    with (FOLDER / "journal").open("a") as journal:
+        journal.write(json.dumps({"event": event, "node": NODE, "pid": os.getpid(), **fields}) + "\n")
+
+
+def spring(phase):
+    for trap in (FOLDER / f"trap-{NODE}-{phase}", FOLDER / f"trap-any-{phase}"):
+        try:
+            action = trap.read_text()
+            trap.unlink()
+        except FileNotFoundError:
+            continue
+        note("trap", phase=phase)
+        if action in ("kill", "freeze"):
+            for pid in (os.getppid(), os.getpid()):
+                os.kill(pid, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+        elif action == "kill worker":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif action == "hang":
+            hang_for_ever()
+        elif action == "raise":
+            raise RuntimeError("a passing fault")
+
+
+def hang_for_ever():
+    time.sleep(3600)
+
+
+def trap_before(owner, name, phase, when=lambda *args: True):
+    real = getattr(owner, name)
+
+    def trapped(*args, **kwargs):
+        if when(*args):
+            spring(phase)
+        return real(*args, **kwargs)
+
+    setattr(owner, name, trapped)
+
+
+def lay_hooks():
+    trap_before(ring.Ring, "all_reduce", "reduction")
+    trap_before(Participant, "reduced", "commit", lambda _, result: bool(result.tasks))
+    trap_before(Participant, "start_generation", "regroup")
+    trap_before(checkpoints, "sync_to_disk", "checkpoint", lambda path: path.name == "tensors.safetensors")
+    # The last layer's, so that part of the state has gone by then. A newcomer's `tensor` is its own.
+    trap_before(transfer, "tensor_bytes", "copy", lambda tensor: tensor.shape == (3, WIDTH))
+    knock = Participant.knock
+    Participant.knock = lambda self, door: (knock(self, door), note("knock", door=door.door))[0]
+
+
+def wait_at_gate(job, step):
+    gate = FOLDER / "gate"
+    if gate.exists() and int(gate.read_text()) <= step:
+        note("gate", step=step)
+        while gate.exists() and int(gate.read_text()) <= step:
+            job.heartbeat()
+            time.sleep(0.01)
+
+
+def main():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(8, WIDTH), torch.nn.Dropout(0.1), torch.nn.Tanh(), torch.nn.Linear(WIDTH, 3)]
+    model = torch.nn.Sequential(*layers)
+    model.ballast = torch.nn.Parameter(torch.ones(ARGS.ballast), requires_grad=False)
+    optimizer = (torch.optim.AdamW if ARGS.adamw else Momentum)(model.parameters())
+
+    def backward_on(task):
+        step, position = task
+        spring("task")
+        if position == 0:
+            wait_at_gate(job, step)
+        time.sleep(ARGS.sleep)
+        inputs = torch.randn(4, 8) * random.uniform(0.5, 1) + np.random.normal() + offset
+        loss = (model(inputs) - inputs[:, :3]).square().mean()
+        loss.backward()
+        note("task", step=step, position=position)
+        return loss.item()
+
+    def export(_):
+        with job.publish("weights") as draft:
+            draft.write_text("")
+            spring("export")
+            weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+            draft.write_text(hashlib.sha256(weights).hexdigest())
+
+    state, settings = {"model": model, "optimizer": optimizer}, {"flavour": ARGS.flavour}
+    with elastic_opd.join(state, checkpoint_every=ARGS.checkpoint_every, settings=settings) as job:
+        offset = sum(job.map(range(3), lambda _: note("prelude") or torch.rand(()).item()))
+        for step in job.steps(ARGS.steps):
+            spring("between")
+            tasks = [(step, position) for position in range(ARGS.tasks)]
+            losses = job.accumulate(tasks, backward_on, model.parameters())
+            spring("optimizer")
+            optimizer.step()
+            job.report(loss=sum(losses) / len(losses))
+            job.record("losses", [{"loss": loss} for loss in losses[:2]])
+        job.map(["final"], export)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--tasks", type=int, default=TASKS)
+    parser.add_argument("--width", type=int, default=16)
+    parser.add_argument("--ballast", type=int, default=0)
+    parser.add_argument("--checkpoint-every", type=int, default=0)
+    parser.add_argument("--sleep", type=float, default=0.005)
+    parser.add_argument("--adamw", action="store_true")
+    parser.add_argument("--flavour", default="plain")
+    ARGS = parser.parse_args()
+    WIDTH = ARGS.width
+    FOLDER = Path(os.environ["ELASTIC_OPD_RUN_DIR"]).parent
+    NODE = os.environ.get("TOY_NODE", "plain")
+    lay_hooks()
+    main()

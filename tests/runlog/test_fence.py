@@ -1,0 +1,66 @@
+"""A writer that was dropped, and wakes up in the middle of a write, harms nothing."""
+
+import pytest
+
+from elastic_opd.runlog.directory import RunDirectory
+from elastic_opd.runlog.fence import Claim, Fence, SupersededError
+from elastic_opd.runlog.writer import RecordWriter, StepRecords
+
+
+def member(folder, node_id, number, node_ids):
+    fence = Fence(RunDirectory(folder), node_id)
+    fence.claim = Claim(number=number, job="job", node_ids=tuple(node_ids))
+    return fence
+
+
+def steps(author, *numbers):
+    records = [StepRecords(number) for number in numbers]
+    for one in records:
+        one.add("metrics", [{"by": author}])
+        one.add("rollouts", [{"by": author}] * 2)
+    return records
+
+
+def authors(folder, stream):
+    return "".join(f"{row['step']}{row['by']} " for row in RunDirectory(folder).rows(stream)).split()
+
+
+def test_a_write_that_began_before_the_drop_is_never_published(tmp_path):
+    old, new = member(tmp_path, "a", 1, "ab"), member(tmp_path, "b", 2, "b")
+    with pytest.raises(SupersededError), old.publish(tmp_path / "final") as draft:
+        with new.publish(tmp_path / "final") as newer:
+            newer.write_text("new")
+        draft.write_text("old")
+    with pytest.raises(SupersededError):
+        old.remove(tmp_path / "final")
+    assert (tmp_path / "final").read_text() == "new"
+
+
+def test_a_node_that_never_wrote_cannot_start_to_after_its_drop(tmp_path):
+    member(tmp_path, "b", 2, "b").folder()
+    with pytest.raises(SupersededError):
+        member(tmp_path, "a", 1, "ab").folder()
+
+
+def test_a_members_write_outlives_a_change_of_generation(tmp_path):
+    with member(tmp_path, "a", 1, "a").publish(tmp_path / "final") as draft:
+        draft.write_text("slow")
+        member(tmp_path, "b", 2, "ab").folder()
+    assert (tmp_path / "final").read_text() == "slow"
+
+
+def test_a_new_main_worker_fills_the_gap_and_the_old_one_appends_to_nothing(tmp_path, monkeypatch):
+    fence = member(tmp_path, "a", 1, "ab")
+    old = RecordWriter(fence, 0)
+    old.append(steps("a", 0, 1))
+    with (tmp_path / "rollouts.jsonl").open("a") as torn:
+        torn.write('{"step": 2, "by": "a"}\n{"step": 2, "b')
+
+    new = RecordWriter(member(tmp_path, "b", 2, "b"), 4)
+    new.append(steps("b", 1, 2, 3))
+    monkeypatch.setattr(fence, "folder", lambda: None)  # It froze just after this check.
+    old.append(steps("a", 2))
+    old.close()
+    new.close()
+    assert authors(tmp_path, "metrics") == ["0a", "1a", "2b", "3b"]
+    assert authors(tmp_path, "rollouts") == ["0a", "0a", "1a", "1a", "2b", "2b", "3b", "3b"]
