@@ -80,6 +80,7 @@ class Demo:
         settings = self._settings
         say(f"{settings.student} learns from {settings.teacher} for {settings.steps} steps, on the CPU.")
         say("In each step the student writes, the teacher scores, and the student moves towards the teacher.")
+        say("Each step's loss is taken on new text, so it jumps about.")
         say(f"The run, and each node's log, are in {self._run.path}.\n")
         self._tell(f"Starting {VICTIM} and {SURVIVOR}. Models that are not here yet are downloaded first.")
         self._start(VICTIM)
@@ -119,6 +120,11 @@ class Demo:
         self._nodes.kill(VICTIM)
         self._killed = True
         self._tell(f"Killing {VICTIM} in the middle of a step, with SIGKILL: it has no chance to save.")
+        if not self._has_seen("join", NEWCOMER):
+            self._tell(f"The job was told to run on two nodes or more, so it now waits for {NEWCOMER}.")
+
+    def _has_seen(self, kind: str, node: str) -> bool:
+        return any(event["kind"] == kind and event["node"] == node for event in self._events_told)
 
     def _tell_news(self) -> None:
         metrics = list(self._run.rows("metrics"))
@@ -155,8 +161,7 @@ class Demo:
         outcome = self._run.outcome()
         if not outcome or outcome.state != "done":
             raise JobError(f"the job ended early: {outcome.cause if outcome else 'it left no outcome'}")
-        seen = {(event["kind"], event.get("node")) for event in self._events_told}
-        if not {("loss", VICTIM), ("join", NEWCOMER)} <= seen:
+        if not (self._has_seen("loss", VICTIM) and self._has_seen("join", NEWCOMER)):
             raise JobError("the job was over before a node could be killed and one added; give more --steps")
 
 
@@ -169,8 +174,6 @@ def _event_line(event: dict[str, Any]) -> str:
             return f"{event['worker'].removesuffix('/0')} has copied the state from a live peer: {size}."
         case "loss":
             return f"The job has seen that {event['node']} is gone. No other node restarts."
-        case "waiting":
-            return f"The job waits, because it was told to run on at least {event['needed']} nodes."
         case "reshard" if event["moved"]:
             return f"The others keep their finished work, and take over {counted(event['moved'], 'task')}."
         case "end":
