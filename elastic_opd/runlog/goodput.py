@@ -112,7 +112,7 @@ def measure_changes(timeline: Timeline) -> list[Change]:
     undisturbed = ~np.isin(np.arange(count), list(events_at))
     changes = []
     for row, events in sorted(events_at.items()):
-        generations = {event.get("generation") for event in events}
+        generations = {event["generation"] for event in events if event["kind"] == "loss"}
         moved = sum(e["moved"] for e in timeline.events_of("reshard") if e["generation"] in generations)
         time = min(map(timeline.time_of, events))
         if row == count:

@@ -154,5 +154,9 @@ def last_rows(file: Path, count: int) -> list[dict[str, Any]]:
             # The first piece may begin before the window, and the last is empty or half written.
             whole = lines.read(size - start).split(b"\n")[1 if start else 0 : -1]
             if len(whole) >= count or start == 0:
-                return [json.loads(line) for line in whole[-count:]]
+                break
             window *= 4
+    try:
+        return [json.loads(line) for line in whole[-count:]]
+    except ValueError:
+        raise InputError(f"{file} is damaged in its last {count} lines") from None

@@ -75,6 +75,19 @@ def test_a_join_is_measured_against_the_faster_step_at_the_new_size(job):
     assert accounts(job) == (27, 20, {"start-up": 6.5, "joins and losses": 0.5})
 
 
+def test_moved_tasks_count_once_when_a_loss_and_a_join_share_a_generation(job):
+    job.join("a")
+    job.join("b")
+    job.steps(2)
+    job.lose("b", moved=3)
+    job.event("join", "c joined", generation=job.generation, node="c", started=job.now)
+    job.steps(1)
+    job.workers.append("c/0")
+    job.steps(2)
+
+    assert [(change.step, change.moved) for change in measure_changes(Timeline(job.run))] == [(2, 3), (3, 0)]
+
+
 def test_a_restarted_node_is_not_counted_twice_for_the_time_since_its_agent_began(job):
     job.join("a")
     job.join("b")

@@ -173,6 +173,9 @@ def test_the_last_rows_are_whole_however_long_they_are(tmp_path):
 
     assert [row["n"] for row in last_rows(file, 3)] == [17, 18, 19]
     assert len(last_rows(file, 50)) == 20
+    file.write_text("{cut\n")
+    with pytest.raises(InputError, match="is damaged"):
+        last_rows(file, 3)
 
 
 @pytest.mark.parametrize("path", ["missing", "empty", "file"])
