@@ -74,6 +74,8 @@ class LaunchSettings(BaseModel):
     """Answer liveness probes at GET /healthz on this port."""
     metrics_port: int | None = Field(None, ge=1, le=65535)
     """Serve Prometheus metrics at GET /metrics on this port."""
+    event_log_handler: Literal["null", "console"] = "null"
+    """Where torchelastic's own events go: null, or console for standard error."""
 
     @model_validator(mode="before")
     @classmethod
