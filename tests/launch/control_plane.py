@@ -12,7 +12,7 @@ import requests
 import trustme
 
 from tests.etcd_server import EtcdCluster, reserve_port
-from tests.launch.support import wait_until
+from tests.harness import wait_until
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
 

@@ -6,15 +6,14 @@ local folders and those addresses. Images, limits and network policies have no e
 
 import random
 import re
-import signal
-import subprocess
 import threading
 import time
 
 import requests
 
+from tests.harness import Process
 from tests.launch.control_plane import PATH
-from tests.launch.support import QUIET, kill_tree
+from tests.launch.support import OFFLINE
 
 
 class LocalPods:
@@ -36,11 +35,8 @@ class LocalPods:
         self._closing.set()
         self._thread.join()
         for name, process in self.processes.items():
-            kill_tree(process)
-            print(f"--- {name}\n{self.log(name)[-3000:]}")
-
-    def log(self, name):
-        return (self._folder / f"{name}.log").read_text()
+            process.clean_up()
+            print(f"--- {name}\n{process.output[-3000:]}")
 
     def claim_folder(self, claim):
         folder = self._folder / "claims" / claim
@@ -78,17 +74,17 @@ class LocalPods:
         if name not in self.processes:
             self._start(pod, name)
         process, grace = self.processes[name], pod["metadata"].get("deletionGracePeriodSeconds")
-        if process.poll() is not None:
-            code = process.returncode if process.returncode >= 0 else 128 - process.returncode
+        if (status := process.popen.poll()) is not None:
+            code = status if status >= 0 else 128 - status
             if pod["status"]["phase"] == "Running":
                 self._report(name, "Failed" if code else "Succeeded", {"terminated": {"exitCode": code}})
             if grace:
                 self._call("DELETE", f"pods/{name}", {"gracePeriodSeconds": 0})
         elif grace is not None and name not in self._kill_at:
             self._kill_at[name] = time.monotonic() + grace
-            process.send_signal(signal.SIGTERM)
+            process.terminate()
         elif grace is not None and time.monotonic() > self._kill_at[name]:
-            kill_tree(process)
+            process.kill()
 
     def _start(self, pod, name):
         (container,) = pod["spec"]["containers"]
@@ -105,16 +101,14 @@ class LocalPods:
         variables = {variable["name"]: self._value(pod, variable) for variable in container["env"]}
         words = [*container["command"], *container.get("args", [])]
         command = [re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], word) for word in words]
-        environment = {key: self._localise(value, mounts) for key, value in variables.items()}
-        with (self._folder / f"{name}.log").open("w") as log:
-            self.containers[name] = container
-            self.processes[name] = subprocess.Popen(
-                [self._localise(word, mounts) for word in command],
-                env={"PATH": PATH, "HOME": str(self._folder), **QUIET, **environment},
-                cwd=self._folder,
-                stdout=log,
-                stderr=log,
-            )
+        assignments = [f"{key}={value}" for key, value in variables.items()]
+        base = [f"{key}={value}" for key, value in {"PATH": PATH, "HOME": self._folder, **OFFLINE}.items()]
+        self.containers[name] = container
+        self.processes[name] = Process(
+            ["env", "-i", *base, *(self._localise(word, mounts) for word in [*assignments, *command])],
+            self._folder / f"{name}.log",
+            cwd=self._folder,
+        )
         self._report(name, "Running", {"running": {}})
 
     def _report(self, name, phase, state):

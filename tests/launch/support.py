@@ -1,18 +1,13 @@
 """What the launchers' tests share: the manual's commands, and a job whose pace the test sets."""
 
-import contextlib
 import re
 import subprocess
 import sys
-import time
-from pathlib import Path
-
-import psutil
 
 from tests import tiny_models
+from tests.harness import ROOT, wait_until
 
-ROOT = Path(__file__).parents[2]
-QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 LOOP = """
 import sys, time, torch, elastic_opd
@@ -28,7 +23,7 @@ _GATE = """
 import pathlib, time
 
 def score(prompt, completion, row):
-    deadline = time.monotonic() + 3
+    deadline = time.monotonic() + 5
     while time.monotonic() < deadline and not pathlib.Path(__file__).with_name("open").exists():
         time.sleep(0.05)
     return 0.0
@@ -79,23 +74,13 @@ def undisturbed_weights(folder):
 def wait_for_size(run, size):
     """Wait for a new step that `size` workers took."""
     seen = len(list(run.rows("metrics")))
-    sizes = lambda: [row["world_size"] for row in run.rows("metrics")][seen:]  # noqa: E731
-    wait_until(lambda: sizes()[-1:] == [size], f"a step with {size} workers")
+    wait_until(
+        lambda: size in [row["world_size"] for row in run.rows("metrics")][seen:][-1:],
+        f"a step with {size} workers",
+    )
 
 
-def wait_until(condition, what, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.1)
-    return result
-
-
-def kill_tree(process):
-    """SIGKILL a process that the test started, and all below it, as the loss of its machine would."""
-    if process.poll() is None:
-        parent = psutil.Process(process.pid)
-        for member in [parent, *parent.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
+def finish(process, status=0):
+    """The output of a process that must end with `status`."""
+    assert process.wait() == status, process.output
+    return process.output

@@ -15,7 +15,7 @@ from elastic_opd.errors import ExitStatus, InputError
 from elastic_opd.flags import flag, parse_flags
 from elastic_opd.settings import LaunchSettings
 from elastic_opd.train.settings import GenerateSettings, TrainSettings
-from tests.launch.support import ROOT
+from tests.harness import ROOT
 
 TRAIN = "train --student s --teacher t --prompts prompts.jsonl"
 ETCD = "--rdzv-endpoint 127.0.0.1:2379 --rdzv-id job"

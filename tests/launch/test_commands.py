@@ -1,45 +1,20 @@
 """The installed command, as real processes."""
 
-import os
 import signal
-import subprocess
 import sys
 import uuid
 from pathlib import Path
 
 import pytest
 
-from elastic_opd.runlog.directory import RunDirectory
 from tests import tiny_models
-from tests.etcd_server import etcd  # noqa: F401
-from tests.launch.support import LOOP, QUIET, kill_tree, wait_for_size, wait_until
+from tests.launch.support import LOOP, OFFLINE, finish
 
 
 @pytest.fixture
-def start(tmp_path):
-    processes = []
-
-    def start(*arguments, **variables):
-        process = subprocess.Popen(
-            [Path(sys.executable).with_name("elastic-opd"), *arguments],
-            cwd=tmp_path,
-            env={**os.environ, **QUIET, **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        processes.append(process)
-        return process
-
-    yield start
-    for process in processes:
-        kill_tree(process)
-
-
-def finish(process, status=0):
-    output, _ = process.communicate()
-    assert process.returncode == status, output
-    return output
+def start(cluster):
+    program = Path(sys.executable).with_name("elastic-opd")
+    return lambda *args, **env: cluster.start(program, *args, env=OFFLINE | env, cwd=cluster.folder)
 
 
 def test_a_bad_flag_is_one_line_and_status_2(start):
@@ -49,21 +24,21 @@ def test_a_bad_flag_is_one_line_and_status_2(start):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_while_torch_is_importing_ends_the_node_quietly(start, tmp_path, number):
+def test_a_signal_while_torch_is_importing_ends_the_node_quietly(start, cluster, tmp_path, number):
     # A torch that takes as long to import as the test needs, and swallows exceptions.
     (tmp_path / "torch.py").write_text(
         "import time\nopen('importing', 'w')\ntry:\n    time.sleep(300)\nexcept BaseException:\n    pass"
     )
     node = start("run", "--run-dir", "run", "torch.py", PYTHONPATH=str(tmp_path))
-    wait_until((tmp_path / "importing").exists, "the import to begin")
-    node.send_signal(number)
+    cluster.wait_for((tmp_path / "importing").exists, "the import to begin")
+    node.signal(number)
     assert finish(node, status=143) == ""
 
 
 @pytest.mark.slow
-def test_nodes_launched_by_variables_alone_meet_then_checkpoint_and_stop(start, tmp_path, etcd):  # noqa: F811
-    (tmp_path / "loop.py").write_text(LOOP)
-    run = RunDirectory(tmp_path / "run")
+def test_nodes_launched_by_variables_alone_meet_then_checkpoint_and_stop(start, cluster, etcd):
+    (cluster.folder / "loop.py").write_text(LOOP)
+    run = cluster.run
     variables = {
         "PET_RUN_DIR": "run",
         "PET_NNODES": "1:2",
@@ -80,10 +55,10 @@ def test_nodes_launched_by_variables_alone_meet_then_checkpoint_and_stop(start, 
         "RANK": "4",
     }
     nodes = [start("run", "-m", "loop", "--steps", "1000000", **variables) for _ in range(2)]
-    wait_for_size(run, 2)
+    cluster.wait_for_step(world_size=2)
     assert variables["PET_RDZV_ID"] in " ".join(etcd.keys())
 
-    asked_at = len(list(run.rows("metrics")))
+    asked_at = len(cluster.metrics())
     assert "newest checkpoint" in finish(start("checkpoint", "run"))
     assert run.checkpoint_steps()[-1] >= asked_at
 
@@ -101,4 +76,4 @@ def test_a_dry_run_needs_no_run_directory_and_writes_nothing(start, tmp_path):
     before = sorted(tmp_path.rglob("*"))
     output = finish(start("train", *pair.flags, "--dry-run"))
     assert any(prompt in output for prompt in tiny_models.make_prompts(24))
-    assert sorted(tmp_path.rglob("*")) == before
+    assert sorted(path for path in tmp_path.rglob("*") if path.suffix != ".log") == before

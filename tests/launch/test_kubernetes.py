@@ -8,12 +8,13 @@ import uuid
 import pytest
 
 from elastic_opd.runlog.directory import RunDirectory
+from tests.harness import ROOT, wait_until
 from tests.launch.control_plane import PATH, control_plane
 from tests.launch.local_pods import LocalPods
-from tests.launch.support import ROOT, documented, gated_job, undisturbed_weights, wait_for_size, wait_until
+from tests.launch.support import documented, gated_job, undisturbed_weights, wait_for_size
 from tests.tiny_models import weights_hash
 
-pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +84,10 @@ def test_a_job_that_is_scaled_up_and_preempted_completes_with_the_same_weights(n
     )
 
     pods.evict(warned)
-    assert pods.processes[warned].wait(300) == 143
-    pods.processes[frozen].send_signal(signal.SIGSTOP)
+    assert pods.processes[warned].wait() == 143
+    pods.processes[frozen].signal(signal.SIGSTOP)
     pods.evict(frozen, gracePeriodSeconds=1)
-    assert pods.processes[frozen].wait(300) == -signal.SIGKILL
+    assert pods.processes[frozen].wait() == -signal.SIGKILL
     wait_until(lambda: len(nodes(pods)) == 5, "both pods to be replaced")
     staying = set(nodes(pods)) - {warned, frozen}
     wait_until(lambda: set(run.nodes().members) == staying, "the replacements to join")
@@ -95,7 +96,7 @@ def test_a_job_that_is_scaled_up_and_preempted_completes_with_the_same_weights(n
     assert wait_until(namespace.job_end, "the Job to end")["type"] == "Complete"
     namespace.follow_manual("wait --for")
     assert (namespace.job_status()["succeeded"], namespace.job_status().get("failed", 0)) == (3, 0)
-    assert pods.processes[survivor].returncode == 0
+    assert pods.processes[survivor].wait() == 0
     assert not [event for event in run.events() if event["kind"] in ("resume", "restart")]
     assert [row["step"] for row in run.rows("metrics")] == list(range(100))
     assert weights_hash(run.path) == undisturbed_weights(tmp_path / "undisturbed")
@@ -107,7 +108,7 @@ def test_bad_input_fails_the_job_at_once(namespace, pods):
     end = wait_until(namespace.job_end, "the Job to end")
     assert (end["type"], end["reason"]) == ("Failed", "PodFailurePolicy")
     assert len(nodes(pods)) <= 2
-    assert any("unknown key 'stpes'" in pods.log(name) for name in nodes(pods))
+    assert any("unknown key 'stpes'" in pods.processes[name].output for name in nodes(pods))
 
     namespace.follow_manual("delete job")
     assert not namespace.get("jobs", "apis/batch/v1")

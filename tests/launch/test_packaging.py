@@ -10,11 +10,11 @@ import zipfile
 import pytest
 
 from elastic_opd.runlog.directory import RunDirectory
-from tests.launch.support import ROOT
+from tests.harness import ROOT
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(3600)]
 
-SMALLEST_DEMO = ["--steps", "4"]
+SMALLEST_DEMO = ["--steps", "6"]
 
 
 def call(folder, *command):
@@ -38,7 +38,15 @@ def package_files(wheel):
 
 def install(folder, requirement):
     call(folder, sys.executable, "-m", "venv", "env")
-    call(folder, "env/bin/pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+    call(
+        folder,
+        "env/bin/pip",
+        "install",
+        "--no-compile",
+        "--constraint",
+        ROOT / "constraints.txt",
+        requirement,
+    )
     call(folder, "env/bin/pip", "check")
 
 

@@ -1,6 +1,5 @@
 """`checkpoint` and `stop`, against a run directory that the test keeps in the job's stead."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from elastic_opd.cli import dispatch
 from elastic_opd.errors import InputError, JobError
 from elastic_opd.runlog.directory import Nodes, Outcome, RunDirectory
+from tests.harness import wait_until
 
 
 @pytest.fixture
@@ -26,9 +26,8 @@ def end(run, state):
 
 def ask(pool, run, request):
     answer = pool.submit(dispatch, [request, str(run.path)])
-    while not run.request_file(request).exists():
-        assert not answer.done()
-        time.sleep(0.01)
+    wait_until(run.request_file(request).exists, "the request")
+    assert not answer.done()
     return answer
 
 

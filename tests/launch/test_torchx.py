@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -15,14 +14,13 @@ import yaml
 
 from elastic_opd.runlog.directory import RunDirectory
 from tests import tiny_models
-from tests.etcd_server import etcd  # noqa: F401
+from tests.harness import ROOT
 from tests.launch.support import (
     LOOP,
-    QUIET,
-    ROOT,
+    OFFLINE,
     documented,
+    finish,
     gated_job,
-    kill_tree,
     undisturbed_weights,
     wait_for_size,
 )
@@ -31,44 +29,28 @@ DRY_RUN = "torchx run --workspace '' --dryrun"
 
 
 class TorchX:
-    """Starts `torchx` in a folder, by its full path, as if its environment had not been activated."""
+    """Starts `torchx` by its full path, as if its environment had not been activated."""
 
-    def __init__(self, folder):
-        self.folder = folder
-        self.apps = []
+    def __init__(self, cluster):
+        self._cluster = cluster
 
     def start(self, command):
-        program, *arguments = shlex.split(command)
-        with (self.folder / f"app-{len(self.apps)}.log").open("w") as log:
-            app = subprocess.Popen(
-                [Path(sys.executable).with_name(program), *arguments],
-                cwd=self.folder,
-                env={**os.environ, **QUIET, "PATH": os.defpath},
-                stdout=log,
-                stderr=log,
-            )
-        self.apps.append(app)
-        return app
-
-    def finish(self, app, status=0):
-        app.wait()
-        output = (self.folder / f"app-{self.apps.index(app)}.log").read_text()
-        assert app.returncode == status, output
-        return output
+        program, *args = shlex.split(command)
+        env = {**OFFLINE, "PATH": os.defpath, "PYTHONPATH": ""}
+        return self._cluster.start(
+            Path(sys.executable).with_name(program), *args, env=env, cwd=self._cluster.folder
+        )
 
     def run(self, command, status=0):
-        return self.finish(self.start(command), status)
+        return finish(self.start(command), status)
 
     def request(self, command):
         return self.run(command).partition("=== SCHEDULER REQUEST ===")[2]
 
 
 @pytest.fixture
-def torchx(tmp_path):
-    torchx = TorchX(tmp_path)
-    yield torchx
-    for app in torchx.apps:
-        kill_tree(app)
+def torchx(cluster):
+    return TorchX(cluster)
 
 
 @pytest.fixture
@@ -98,7 +80,8 @@ def test_run_starts_the_users_script_with_its_arguments(torchx, clone, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_kill_and_a_join_through_etcd_leave_the_weights_unchanged(torchx, tmp_path, etcd):  # noqa: F811
+@pytest.mark.timeout(900)
+def test_a_kill_and_a_join_through_etcd_leave_the_weights_unchanged(torchx, tmp_path, etcd):
     (tmp_path / "job.toml").write_text(gated_job(tmp_path, tmp_path))
     run = RunDirectory(tmp_path / "run")
     job = f"--config job.toml --rdzv_endpoint {etcd.endpoint} --rdzv_id {uuid.uuid4()}"
@@ -112,8 +95,8 @@ def test_a_kill_and_a_join_through_etcd_leave_the_weights_unchanged(torchx, tmp_
     wait_for_size(run, 2)
     (tmp_path / "open").touch()
 
-    torchx.finish(second)
-    torchx.finish(first, status=1)  # TorchX's verdict on an app that lost a replica
+    finish(second)
+    finish(first, status=1)  # TorchX's verdict on an app that lost a replica
     assert run.outcome().state == "done"
     assert not [event for event in run.events() if event["kind"] in ("resume", "restart")]
     assert tiny_models.weights_hash(run.path) == undisturbed_weights(tmp_path / "undisturbed")
