@@ -73,10 +73,10 @@ class Roster:
     def reasons_to_restart(self, max_nodes: int, finished: set[str]) -> dict[str, str]:
         """Each node that calls for a new generation, and why. `finished` are members once seen done."""
         reasons = {node: "is gone" for node in self.lost() if node not in finished}
-        reasons |= dict.fromkeys(self.members_that_are("stopping", "waiting"), "is restarting")
+        reasons |= dict.fromkeys(self.members_that_are("waiting"), "is restarting")
         if not finished and len(self.members) < max_nodes:
             reasons = dict.fromkeys(self.candidates(), "wants to join") | reasons
-        return reasons
+        return reasons or dict.fromkeys(self.members_that_are("stopping"), "is stopping its workers")
 
     def is_finished(self) -> bool:
         return not self.members_that_are("running", "stopping", "waiting")

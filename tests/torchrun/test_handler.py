@@ -111,6 +111,18 @@ def test_a_newcomer_or_one_members_restart_regroups_everybody(job):
     assert places([*job.regroup(first), restarting.result(60)]) == [(0, 2), (1, 2)]
 
 
+def test_no_agent_stops_its_workers_before_the_others_know_why(job, monkeypatch):
+    monkeypatch.setattr("elastic_opd.rendezvous.torchrun_handler._STOP_TOGETHER_SECONDS", 60)
+    first, second = job.node(2), job.node(2)
+    job.meet(first, second)
+    joining = job.arrive(job.node(2))
+    early = job.pool.submit(eventually, first.num_nodes_waiting)
+    eventually(lambda: second._look().members_that_are("stopping"))
+    assert not early.done()
+    assert (second.num_nodes_waiting(), early.result(30)) == (1, 1)
+    assert places([*job.regroup(first, second), joining.result(60)]) == [(0, 3), (1, 3), (2, 3)]
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_while_ranks_are_assigned_costs_the_survivor_a_restart_not_its_life(job, victim):
     handlers = [job.node(2, 2), job.node(2, 2)]

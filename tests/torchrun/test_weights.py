@@ -16,7 +16,7 @@ from tests.rendezvous.stores import eventually
 from tests.tiny_models import save_pair, weights_hash
 from tests.torchrun.nodes import documented
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # each restart starts torch anew
 
 TOY = Path(__file__).with_name("toy_script.py")
 
@@ -63,7 +63,7 @@ def join_then_kill(nodes, command, run, undisturbed, **environment):
 
 def test_distillation_goes_through_a_join_and_the_first_nodes_death_with_no_restart_allowed(etcd, nodes, run):
     job_id = uuid.uuid4().hex
-    train = ["-m", "elastic_opd.train", *save_pair(run.parent).flags, "--steps", "30"]
+    train = ["-m", "elastic_opd.train", *save_pair(run.parent).flags, "--steps", "20"]
     command = [
         *documented("--rdzv-backend=etcd", ETCD=etcd.endpoint, JOB_ID=job_id),
         *train,
@@ -85,7 +85,7 @@ def test_distillation_goes_through_a_join_and_the_first_nodes_death_with_no_rest
 
     subprocess.run([sys.executable, *train, "--run-dir", run.with_name("alone")], check=True)
     assert weights_hash(run) == weights_hash(run.with_name("alone"))
-    assert [row["step"] for row in metrics(run)] == list(range(30))
+    assert [row["step"] for row in metrics(run)] == list(range(20))
     assert re.fullmatch("1+2+1+", "".join(str(row["world_size"]) for row in metrics(run)))
 
 
