@@ -103,5 +103,5 @@ class Distiller:
                 logits.backward(gradient)
             del logits, gradient  # before the next chunk's are made
         if learning and hidden.requires_grad:  # adapters may sit in the output layer alone
-            hidden.backward(torch.cat([chunk.grad for chunk in chunks]))  # type: ignore[misc]
+            hidden.backward(torch.cat([chunk.grad for chunk in chunks]))
         return loss

@@ -68,4 +68,4 @@ class Inputs:
     def _first_prompts(self) -> list[Prompt]:
         places = range(min(len(self.prompts), CHECKED_PROMPTS))
         # In the source's order, so that an error names the first of the unfit rows.
-        return [self.prompts[index] for index in sorted(self.batches.use(place).index for place in places)]
+        return [self.prompts[index] for index in sorted(self.batches.use(place).row for place in places)]

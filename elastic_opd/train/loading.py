@@ -90,13 +90,14 @@ class ModelFiles:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """On the CPU, and frozen."""
         with _loading(self.label):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
                 trust_remote_code=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+        model, report = loaded
         # transformers fills these at random, and differently in each worker.
         if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise InputError(

@@ -99,7 +99,7 @@ class Training:
     def tasks(self, step: int) -> list[Task]:
         by_prompt = []
         for use in self.inputs.batches[step]:
-            prompt = self.inputs.prompts[use.index]
+            prompt = self.inputs.prompts[use.row]
             trials = trials_for(prompt, self.settings, epoch=use.epoch)
             by_prompt.append([trials[0]._replace(given=prompt.data_ids)] if use.from_data else trials)
         return group(by_prompt, self.settings.task_size)

@@ -13,8 +13,8 @@ from elastic_opd.train.settings import DEFAULT_STEPS, TrainSettings
 class Use(NamedTuple):
     """One use of a prompt."""
 
-    index: int
-    """Which prompt."""
+    row: int
+    """The prompt's place in its source."""
     epoch: int
     from_data: bool
     """Whether the data's own completion stands in for samples."""

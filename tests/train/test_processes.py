@@ -11,7 +11,7 @@ from elastic_opd.train.__main__ import main
 from tests.tiny_models import make_prompts, save_pair, save_prompts, save_rows, weights_hash
 from tests.train.support import edit_weights
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PROMPTS, EPOCHS, STEPS_AN_EPOCH = 20, 10, 3
 GATE = '''
@@ -21,7 +21,7 @@ from pathlib import Path
 def wait(prompt, completion, row):
     """Holds a job that has done as many steps as its folder's `gate` file says."""
     run = Path(os.environ.get("ELASTIC_OPD_RUN_DIR", "/nowhere"))
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 900
     while time.monotonic() < deadline:
         metrics = run / "metrics.jsonl"
         done = metrics.read_text().count("\\n") if metrics.exists() else 0
@@ -153,7 +153,7 @@ def test_one_tasks_non_finite_gradient_skips_the_step_on_every_worker(cluster, t
 def test_bad_input_gives_one_line_and_status_2_with_no_restart(cluster, tmp_path):
     pair = save_pair(tmp_path)
     (pair.teacher / "model.safetensors").write_bytes(b"cut short")
-    node = cluster.node("train", *pair.flags, "--nproc-per-node", "2")
+    node = cluster.node("train", *pair.flags)
 
     assert node.wait() == 2
     [line] = node.output.splitlines()

@@ -16,7 +16,7 @@ def train_settings(**changes):
 @given(prompts=SIZES, batch_size=SIZES, epochs=st.integers(1, 3))
 def test_counting_in_epochs_uses_each_prompt_exactly_once_an_epoch(prompts, batch_size, epochs):
     batches = Batches(prompts, train_settings(batch_size=batch_size, epochs=epochs))
-    uses = [(use.epoch, use.index) for step in range(batches.steps) for use in batches[step]]
+    uses = [(use.epoch, use.row) for step in range(batches.steps) for use in batches[step]]
     assert sorted(uses) == [(epoch, index) for epoch in range(epochs) for index in range(prompts)]
     assert all(0 < len(batches[step]) <= batch_size for step in range(batches.steps))
 
@@ -27,7 +27,7 @@ def test_counting_in_steps_fills_every_batch_and_keeps_the_data_share(prompts, b
     batches = Batches(prompts, train_settings(batch_size=batch_size, data_share=share))
     steps = [batches[step] for step in range(prompts)]
     assert {len(uses) for uses in steps} == {batch_size}
-    order = [use.index for uses in steps for use in uses]
+    order = [use.row for uses in steps for use in uses]
     for start in range(0, len(order), prompts):
         assert sorted(order[start : start + prompts]) == list(range(prompts))
     assert all(abs(sum(use.from_data for use in uses) - share * batch_size) < 1.001 for uses in steps)
@@ -35,7 +35,7 @@ def test_counting_in_steps_fills_every_batch_and_keeps_the_data_share(prompts, b
 
 def test_the_shuffle_differs_by_seed_and_by_epoch():
     orders = [
-        tuple(use.index for use in Batches(20, train_settings(batch_size=20, seed=seed))[epoch])
+        tuple(use.row for use in Batches(20, train_settings(batch_size=20, seed=seed))[epoch])
         for seed in (0, 1)
         for epoch in (0, 1)
     ]
