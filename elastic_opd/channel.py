@@ -1,5 +1,7 @@
 """What an agent and its workers say to each other: typed JSON lines on a loopback connection."""
 
+import json
+import os
 import signal
 import socket
 import threading
@@ -10,9 +12,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, TypeAdapter
 
+from elastic_opd import addresses
+from elastic_opd.errors import ExplainedError, InputError, SettingsDifferError, StartOverError
+from elastic_opd.log import log
+
 RUN_DIR_VARIABLE = "ELASTIC_OPD_RUN_DIR"
 AGENT_VARIABLE = "ELASTIC_OPD_AGENT"
-"""`NODE_ID HOST CHANNEL_ADDRESS`: who the worker is, where to listen, and where its agent is."""
+"""`NODE_ID HOST CHANNEL_ADDRESS PID`: who the worker is, where to listen, and where its agent is."""
 STACK_SIGNAL = signal.SIGUSR2
 """Makes a worker print its stack, even while native code holds the interpreter."""
 
@@ -122,6 +128,15 @@ class Ended:
     step: int | None = None
     kind: Literal["ended"] = "ended"
 
+    @classmethod
+    def by(cls, error: ExplainedError, step: int | None = None) -> "Ended":
+        match error:
+            case StartOverError():
+                return cls("start over", str(error), step)
+            case SettingsDifferError():
+                return cls("refused", str(error), step)
+        return cls("bad input" if isinstance(error, InputError) else "failed", str(error), step)
+
 
 Order = Group | Speeds | SaveCheckpoint | Depart
 Report = Attach | Ready | WorkerProgress | Trouble | Resharded | Signalled | Ended
@@ -140,7 +155,7 @@ class Channel:
     def send(self, message: Order | Report) -> None:
         """A lost connection is left for the reading thread to report."""
         with self._sending, suppress(OSError):
-            self._connection.sendall(_MESSAGE.dump_json(message) + b"\n")
+            self._connection.sendall(_line(message))
 
     def close(self) -> None:
         with suppress(OSError):
@@ -150,8 +165,24 @@ class Channel:
         with self._connection, self._connection.makefile("rb") as lines:
             while True:
                 try:
-                    message = _MESSAGE.validate_json(lines.readline())
+                    message = _MESSAGE.validate_python(json.loads(lines.readline()))
                 except (OSError, ValueError):
                     break
                 deliver(self, message)
         deliver(self, None)
+
+
+def show_once(error: ExplainedError) -> None:
+    """Show the error that ends this program. A worker leaves that to its agent, which speaks for them all."""
+    node_id, _, address, agent = os.environ.get(AGENT_VARIABLE, "- - - -").split()
+    if not error.shown and agent == str(os.getppid()):
+        with suppress(OSError), socket.create_connection(addresses.split(address)) as connection:
+            connection.sendall(_line(Attach(node_id, int(os.environ["LOCAL_RANK"]))) + _line(Ended.by(error)))
+            error.shown = True
+    if not error.shown:
+        log.error("%s", error)
+
+
+def _line(message: Order | Report) -> bytes:
+    # Not pydantic's own JSON, which refuses the lone surrogates that an odd file name brings.
+    return json.dumps(_MESSAGE.dump_python(message)).encode() + b"\n"

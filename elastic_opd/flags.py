@@ -18,8 +18,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from elastic_opd.channel import show_once
 from elastic_opd.errors import ExitStatus, ExplainedError, InputError
-from elastic_opd.log import log, show_logs
+from elastic_opd.log import show_logs
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -41,8 +42,7 @@ def run_program(main: Callable[[], int | None]) -> NoReturn:
     try:
         status = main() or ExitStatus.DONE
     except ExplainedError as error:
-        if not error.shown:
-            log.error("%s", error)
+        show_once(error)
         status = error.status
     except KeyboardInterrupt:
         status = ExitStatus.PREEMPTED

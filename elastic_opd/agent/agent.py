@@ -1,13 +1,14 @@
 """The agent's duties, as methods that a subclass can override, and the life of its node."""
 
 import json
+import logging
 import os
 import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from types import FrameType
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerState
@@ -17,7 +18,8 @@ from elastic_opd.agent.post import Post
 from elastic_opd.agent.processes import ProcessAgent
 from elastic_opd.agent.progress import JobProgress, speeds_by_rate, stragglers
 from elastic_opd.agent.setup import open_store, worker_spec
-from elastic_opd.agent.shift import Shift, Verdict
+from elastic_opd.agent.shift import Shift
+from elastic_opd.agent.verdict import Verdict
 from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
 from elastic_opd.errors import ExitStatus
 from elastic_opd.log import log
@@ -84,7 +86,7 @@ class ElasticOPDAgent(ProcessAgent):
         """A local worker died or hung. Whether to restart this node's workers, if restarts are left."""
         return True
 
-    def signal_training_done(self, step: int | None) -> None:
+    def signal_training_done(self, step: int) -> None:
         """The job ended cleanly after `step` steps, and this node's workers have exited."""
         with suppress(StoreUnavailableError):
             self._post.store.finish(json.dumps({"step": step}))
@@ -101,7 +103,7 @@ class ElasticOPDAgent(ProcessAgent):
         if not (post.outcome_at_start and post.outcome_at_start.state == "done"):
             mark_present(post.run)
         with self._signals_noted():
-            while (status := self._settle(self._work_a_shift())) is None:
+            while (status := self._work_a_shift()) is None:
                 self._emit("RESTART")
         self.exit_status = status
         succeeded = status == ExitStatus.DONE
@@ -110,35 +112,41 @@ class ElasticOPDAgent(ProcessAgent):
         ranks = [worker.global_rank for worker in self._worker_group.workers]
         return RunResult(state, return_values=dict.fromkeys(ranks if succeeded else ()))
 
-    def _work_a_shift(self) -> Verdict:
-        post = self._post
-        shift = Shift(post, self, self._worker_group.spec.local_world_size, self._exit_codes, self._set_ranks)
-        try:
-            identity = f"{shift.node_id} {post.host} {post.switchboard.address}"
-            return shift.run(self._spawn({AGENT_VARIABLE: identity, RUN_DIR_VARIABLE: str(post.run.path)}))
-        finally:
-            self._stop_workers(self._worker_group)
-            shift.close()
-
-    def _settle(self, verdict: Verdict) -> ExitStatus | None:
+    def _work_a_shift(self) -> ExitStatus | None:
         """The node's exit status, or None to start new workers."""
-        if verdict.status == ExitStatus.DONE and verdict.finished:
-            self.signal_training_done(verdict.step)
-        if verdict.status is not None:
-            return verdict.status
-        if self._post.signals:
-            return ExitStatus.PREEMPTED
-        if not verdict.fault:
+        post, size = self._post, self._worker_group.spec.local_world_size
+        with closing(Shift(post, self, size, self._exit_codes, self._set_ranks)) as shift:
+            identity = f"{shift.node_id} {post.host} {post.switchboard.address} {os.getpid()}"
+            try:
+                verdict = shift.run(
+                    self._spawn({AGENT_VARIABLE: identity, RUN_DIR_VARIABLE: str(post.run.path)})
+                )
+            finally:
+                self._stop_workers(self._worker_group)
+            if verdict.status is None and post.signals:
+                return ExitStatus.PREEMPTED
+            if verdict.fault and (refusal := self._spend_a_restart(verdict.cause)):
+                verdict = Verdict(ExitStatus.FAILED, f"{verdict.cause}; {refusal}")
+                shift.record_failure(verdict.cause)
+        if verdict.status is None and not verdict.fault:
             log.info("%s; starting again as a newcomer", verdict.cause)
-            return None
+        elif verdict.status is not None and verdict.cause:
+            expected = verdict.status in (ExitStatus.DONE, ExitStatus.PREEMPTED)
+            log.log(logging.INFO if expected else logging.ERROR, "%s", verdict.cause)
+        if verdict.finished_at is not None:
+            self.signal_training_done(verdict.finished_at)
+        return verdict.status
+
+    def _spend_a_restart(self, cause: str) -> str | None:
+        """Why not, if not."""
         most = self.settings.max_restarts
-        if self.on_error(verdict.cause) and self._remaining_restarts:
-            self._remaining_restarts -= 1
-            log.warning("%s; restart %d of %d", verdict.cause, most - self._remaining_restarts, most)
-            return None
-        why = "not restarting" if self._remaining_restarts else f"no restart is left (--max-restarts {most})"
-        log.error("%s; %s", verdict.cause, why)
-        return ExitStatus.FAILED
+        if not self.on_error(cause):
+            return "not restarting"
+        if not self._remaining_restarts:
+            return f"no restart is left (--max-restarts {most})"
+        self._remaining_restarts -= 1
+        log.warning("%s; restart %d of %d", cause, most - self._remaining_restarts, most)
+        return None
 
     @contextmanager
     def _signals_noted(self) -> Iterator[None]:

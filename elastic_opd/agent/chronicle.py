@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from elastic_opd.agent.progress import JobProgress
 from elastic_opd.log import log
+from elastic_opd.rendezvous.membership import Standing
 from elastic_opd.rendezvous.records import Generation, Loss
 from elastic_opd.runlog.directory import REFRESH_SECONDS, Nodes
-from elastic_opd.runlog.fence import Fence
+from elastic_opd.runlog.fence import Fence, append_event
 
 _NAMES_SHOWN = 6
 _HOW = {
@@ -53,7 +54,7 @@ class Chronicle:
             world_size=generation.world_size,
         )
         for loss in generation.losses:
-            since = time.time() - loss.silent_for
+            since = time.time() - max(loss.silent_for, time.monotonic() - noticed)
             self._fence.event(
                 "loss", _describe(loss), generation=number, node=loss.name, how=loss.how, since=since
             )
@@ -82,11 +83,19 @@ class Chronicle:
                 )
         log.info("%s", line)
 
-    def waiting(self, reason: str | None, **fields: int) -> None:
+    def waiting(self, reason: str | None) -> None:
         if self._is_new("waiting", reason) and reason:
             log.info("%s", reason)
-            if self._speaks and fields:
-                self._fence.event("waiting", reason, **fields)
+
+    def too_few(self, reason: str, standing: Standing, needed: int) -> None:
+        present = (m.node for m in standing.generation.members if m.node.name not in standing.missing)
+        if self._said.get("waiting") != reason and [node.id for node in present][:1] == [self._node_id]:
+            self._fence.event("waiting", reason, nodes=standing.short_of, needed=needed)
+        self.waiting(reason)
+
+    def restart(self, name: str, cause: str) -> None:
+        # Not fenced: the others may have dropped this node already, and it speaks only of itself.
+        append_event(self._fence.run, self._node_id, "restart", cause, node=name)
 
     def store(self, error: str | None, deadline: float) -> None:
         if self._is_new("store", True if error else None):

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -47,8 +47,6 @@ class Crew:
         self.generation: Generation | None = None
         """The newest that the workers were told of."""
         self.ended: Ended | None = None
-        self.hung_up = False
-        """Whether a worker has left the job, for whatever reason."""
 
     @property
     def is_ready(self) -> bool:
@@ -57,6 +55,9 @@ class Crew:
     @property
     def holds_state(self) -> bool:
         return any(vitals.progress and vitals.progress.holds_state for vitals in self.vitals.values())
+
+    def is_saving(self, *, but: Collection[int]) -> bool:
+        return any(v.progress and v.progress.saving for rank, v in self.vitals.items() if rank not in but)
 
     def send(self, order: Order) -> None:
         for channel in self.channels:
@@ -68,8 +69,7 @@ class Crew:
             if (process := psutil.Process(self.vitals[local_rank].pid)).ppid() == os.getpid():
                 process.send_signal(number)
 
-    def start_generation(self, generation: Generation, job: str, heartbeat_timeout: float) -> int:
-        """Returns the rank of the first local worker."""
+    def start_generation(self, generation: Generation, job: str, heartbeat_timeout: float) -> None:
         self.generation = generation
         peers = tuple(
             Peer(f"{member.node.name}/{local_rank}", member.node.id, address)
@@ -81,7 +81,6 @@ class Crew:
             channel.send(
                 Group(generation.number, generation.token, job, peers, first + local_rank, heartbeat_timeout)
             )
-        return first
 
     def close(self) -> None:
         for channel in self.channels:

@@ -17,6 +17,7 @@ from torch.distributed.elastic.events import Event, EventSource, record
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 
 from elastic_opd import addresses
+from elastic_opd.rendezvous.records import Generation
 
 _ENVIRONMENT = {
     # NCCL's watchdog would kill the survivors of a fault.
@@ -47,12 +48,14 @@ class ProcessAgent(LocalElasticAgent):
         group.store, group.master_addr, group.master_port = HashStore(), addresses.LOOPBACK, 0
         group.group_rank, group.group_world_size = 0, 1
 
-    def _set_ranks(self, first_rank: int, world_size: int, node_rank: int, node_count: int) -> None:
+    def _set_ranks(self, generation: Generation, node_id: str) -> None:
         group: Any = self._worker_group
-        group.group_rank, group.group_world_size = node_rank, node_count
+        nodes = [member.node for member in generation.members]
+        group.group_rank, group.group_world_size = [node.id for node in nodes].index(node_id), len(nodes)
+        first_rank = sum(len(node.workers) for node in nodes[: group.group_rank])
         for worker in group.workers:
             worker.global_rank = worker.role_rank = first_rank + worker.local_rank
-            worker.world_size = worker.role_world_size = world_size
+            worker.world_size = worker.role_world_size = generation.world_size
         self._emit("RENDEZVOUS")
 
     def _exit_codes(self) -> dict[int, int]:

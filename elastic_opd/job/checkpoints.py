@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -29,7 +30,7 @@ def snapshot(state: State) -> State:
 
 
 def save_checkpoint(fence: Fence, state: State, position: Position, *, keep: int, cause: str) -> None:
-    """Write a snapshot, then remove all but the newest `keep`. An OSError leaves the others as they were."""
+    """Write the state, then remove all but the newest `keep`. An OSError leaves the others as they were."""
     run, started = fence.run, time.monotonic()
     if position.step in run.checkpoint_steps():
         return
@@ -74,9 +75,7 @@ def write_folder(fence: Fence, target: Path, state: State, notes: Any) -> None:
     with fence.publish(target) as draft:
         draft.mkdir()
         try:
-            save_file(
-                {k: t for encoded in state.values() for k, t in encoded.tensors.items()}, draft / _TENSORS
-            )
+            save_file(_separate_tensors(state), draft / _TENSORS)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         (draft / _TREE).write_text(json.dumps({"format": FORMAT, "checksum": _checksum(body), **body}))
@@ -110,6 +109,20 @@ def read_folder(folder: Path) -> tuple[State, Any]:
     if fingerprint(state) != body["fingerprint"]:
         raise DamagedError(f"{_TENSORS} does not match its checksum")
     return state, body["notes"]
+
+
+def _separate_tensors(state: State) -> dict[str, torch.Tensor]:
+    """safetensors takes only contiguous tensors that share no memory. No others are copied."""
+    tensors, storages = {}, set()
+    for encoded in state.values():
+        for name, tensor in encoded.tensors.items():
+            storage = tensor.untyped_storage().data_ptr()
+            apart = storage not in storages and tensor.is_contiguous()
+            tensors[name] = (
+                tensor if apart else tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            )
+            storages.add(storage)
+    return tensors
 
 
 def _checksum(body: Any) -> str:

@@ -16,7 +16,6 @@ from typing import Any
 
 from elastic_opd.channel import Depart, Signalled
 from elastic_opd.errors import ExitStatus
-from elastic_opd.job.checkpoints import snapshot
 from elastic_opd.job.replica import Glance, Replica
 from elastic_opd.job.scribe import Scribe, cannot_save
 from elastic_opd.job.transfer import Position
@@ -136,7 +135,7 @@ class Departure:
             written = threading.Event()
             threading.Thread(target=_keep_touching, args=(sign, written), daemon=True).start()
             try:
-                self._scribe.save(snapshot(self._replica.encode()), position, cause)
+                self._scribe.save(self._replica.encode(), position, cause)
             finally:
                 written.set()
                 sign.unlink(missing_ok=True)

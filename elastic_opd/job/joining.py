@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
+from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE, show_once
 from elastic_opd.distributed.current import current_job
 from elastic_opd.errors import CallsDifferError, ExplainedError, InputError
+from elastic_opd.job.course import Course
 from elastic_opd.job.job import Job
 from elastic_opd.job.options import Options
 from elastic_opd.job.replica import Replica, Stateful
-from elastic_opd.log import log, show_logs
+from elastic_opd.log import show_logs
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.runlog.sinks import check_sinks
 
@@ -70,7 +71,13 @@ def join(
     )
     check_sinks(options.sinks)
     torch.set_num_threads(options.threads)
-    return Job(_run_directory(run_dir), Replica(state), options, settings or {})
+    course = Course(_run_directory(run_dir), Replica(state), options)
+    try:
+        course.open(settings or {})
+    except BaseException as error:
+        course.close(error)
+        raise
+    return Job(course)
 
 
 def _run_directory(given: str | os.PathLike[str] | None) -> RunDirectory:
@@ -90,8 +97,7 @@ def _explain_uncaught_errors() -> None:
     def explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not isinstance(error, ExplainedError) or hasattr(sys, "ps1"):
             return previous(kind, error, trace)
-        if not error.shown:
-            log.error("%s", error)
+        show_once(error)
         sys.exit(int(error.status))
 
     sys.excepthook = explain

@@ -75,7 +75,7 @@ class Agent(Launcher):
 
     def __init__(self, obey: Obey, setting: str) -> None:
         super().__init__(obey)
-        self.node_id, self.host, address = setting.split()
+        self.node_id, self.host, address, _ = setting.split()
         self._closed = False
         try:
             self._channel = Channel(socket.create_connection(addresses.split(address)), self._deliver)

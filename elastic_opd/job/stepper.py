@@ -159,7 +159,7 @@ class Stepper:
         def save() -> None:
             self._scribe.finish_saving()
             self._scribe.flush()
-            self._scribe.save(state or snapshot(self._replica.encode()), position, cause)
+            self._scribe.save(state or self._replica.encode(), position, cause)
 
         self._on_main(
             f"the checkpoint of step {position.step}", save, lambda error: cannot_save(position.step, error)

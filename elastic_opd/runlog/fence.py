@@ -69,6 +69,17 @@ def sync_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def append_event(run: RunDirectory, writer: str, kind: str, cause: str, **fields: Any) -> None:
+    """The job does not depend on its events, so a failure is only logged."""
+    line = json.dumps({"time": time.time(), "kind": kind, "cause": cause, **fields}) + "\n"
+    try:
+        run.events_folder.mkdir(exist_ok=True)
+        with (run.events_folder / f"{writer}.jsonl").open("a") as events:
+            events.write(line)
+    except OSError as error:
+        log.warning("cannot record an event in %s: %s", run.events_folder, error.strerror)
+
+
 class Fence:
     """One process's right to write. Its methods raise SupersededError once that is lost."""
 
@@ -125,17 +136,8 @@ class Fence:
             _discard(path, self.folder())
 
     def event(self, kind: str, cause: str, **fields: Any) -> None:
-        """Record an event. The job does not depend on it, so a failure is only logged."""
-        line = json.dumps({"time": time.time(), "kind": kind, "cause": cause, **fields}) + "\n"
-        try:
-            name = self.folder().name
-            self.run.events_folder.mkdir(exist_ok=True)
-            with (self.run.events_folder / f"{name}.jsonl").open("a") as events:
-                events.write(line)
-        except SupersededError:
-            pass
-        except OSError as error:
-            log.warning("cannot record an event in %s: %s", self.run.events_folder, error.strerror)
+        with suppress(OSError):
+            append_event(self.run, self.folder().name, kind, cause, **fields)
 
     def close(self) -> None:
         if self._folder:

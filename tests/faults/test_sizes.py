@@ -35,7 +35,7 @@ def test_a_job_that_stays_too_small_saves_and_fails_by_its_deadline(stage):
     stage.admit("a", "b", world_size=2)
     stage.nodes["b"].kill()
     assert stage.nodes["a"].wait() == 1
-    assert "gave up after 2 s of waiting for nodes" in stage.nodes["a"].output
+    assert "gave up after 2 s (join_timeout) of waiting for nodes" in stage.nodes["a"].output
     assert stage.cluster.run.checkpoint_steps() == [stage.gate]
     assert stage.cluster.run.outcome().state == "failed"
 

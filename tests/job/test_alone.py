@@ -209,7 +209,7 @@ def test_a_buffer_that_a_task_changed_is_named(tmp_path):
         (lambda job: job.map(range(10**12), abs), InputError, "at most 1,000,000 tasks"),
         (lambda job: job.accumulate([1], abs, iter([])), InputError, "no parameters"),
         (lambda job: (job.steps(1), job.steps(1)), CallsDifferError, "one steps"),
-        (lambda job: (job.map([1], lambda _: ValueError()), job.steps(1)), InputError, "is a ValueError"),
+        (lambda job: (job.map([1], lambda _: ValueError()), *job.steps(1)), InputError, "is a ValueError"),
         (lambda job: job.record("notes", []), CallsDifferError, "inside a step"),
         (lambda job: job.publish("../outside"), InputError, "inside the run directory"),
         (lambda job: join({}, run_dir="elsewhere"), CallsDifferError, "already in a job"),

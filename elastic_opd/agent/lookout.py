@@ -1,0 +1,148 @@
+"""What an agent checks a few times a second: its workers, its deadlines, and the job's progress."""
+
+import math
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from elastic_opd.agent.chronicle import Chronicle
+from elastic_opd.agent.crew import Crew
+from elastic_opd.agent.post import Post
+from elastic_opd.agent.progress import JobProgress
+from elastic_opd.agent.verdict import GRACE_SECONDS, Verdict
+from elastic_opd.channel import STACK_SIGNAL, SaveCheckpoint, Speeds
+from elastic_opd.errors import ExitStatus
+from elastic_opd.log import log
+from elastic_opd.rendezvous.membership import AwakeClock, Standing
+from elastic_opd.rendezvous.records import NO_GENERATION, Generation
+from elastic_opd.runlog.directory import Nodes
+
+LOOK_SECONDS = 0.25
+# A straggler or a spare is reported once it has been one for this long. A busy machine makes brief ones.
+_LASTING_SECONDS = 2.0
+
+
+class Duties(Protocol):
+    def should_rendezvous(self, members: Sequence[str], waiting: Sequence[str]) -> bool: ...
+
+    def reshard(self, progress: JobProgress) -> Mapping[str, float]: ...
+
+    def monitor_progress(self, progress: JobProgress) -> Sequence[str]: ...
+
+    def report_progress(self, progress: JobProgress) -> None: ...
+
+    def should_save_checkpoint(self, progress: JobProgress) -> bool: ...
+
+
+class Lookout:
+    def __init__(
+        self, post: Post, duties: Duties, crew: Crew, chronicle: Chronicle, clock: AwakeClock
+    ) -> None:
+        self._post, self._settings, self._duties = post, post.settings, duties
+        self._crew, self._chronicle, self._clock = crew, chronicle, clock
+        self._since: dict[str, float] = {}
+        self._speeds: Mapping[str, float] = {}
+
+    def ending(self) -> Verdict | None:
+        """How a spare, or a node that missed the last word, learns that the job is over."""
+        outcome = self._post.run.outcome()
+        if outcome and outcome != self._post.outcome_at_start and outcome.state in ("failed", "stopped"):
+            return Verdict(ExitStatus.FAILED if outcome.state == "failed" else ExitStatus.DONE, outcome.cause)
+        return None
+
+    def stuck_worker(self) -> str | None:
+        now, settings = self._clock.now, self._settings
+        for rank, vitals in self._crew.vitals.items():
+            vitals.look(now)
+            worker, still = f"worker {self._post.name}/{rank}", now - vitals.moved_at
+            if not vitals.progress:
+                if still >= settings.startup_timeout:
+                    return f"{worker} made no progress for {still:.0f} s before join (--startup-timeout)"
+            elif now - vitals.heard_at >= settings.heartbeat_timeout and vitals.is_frozen():
+                self._crew.signal(rank, signal.SIGKILL)
+                return f"{worker} was frozen for {now - vitals.heard_at:.0f} s"
+            elif still >= settings.task_timeout:
+                log.warning("%s is stuck; its stack follows", worker)
+                self._crew.signal(rank, STACK_SIGNAL)
+                time.sleep(LOOK_SECONDS)
+                activity = vitals.progress.activity
+                return f"{worker} made no progress in {activity} for {still:.0f} s (--task-timeout)"
+        return None
+
+    def deadline(self, standing: Standing) -> Verdict | None:
+        settings, reason = self._settings, self._waiting_for(standing)
+        grace = settings.task_timeout if self._crew.holds_state else GRACE_SECONDS
+        if self.lasted("waiting", bool(reason)) >= settings.join_timeout:
+            cause = f"gave up after {settings.join_timeout:g} s (join_timeout) of {reason}"
+            return Verdict(ExitStatus.FAILED, cause, save=True, state="failed", grace=grace)
+        if standing.short_of is not None and self._post.run.request_file("stop").exists():
+            if not self._crew.generation:
+                self._post.run.request_file("stop").unlink(missing_ok=True)
+            return Verdict(ExitStatus.DONE, "stopped on request", save=True, state="stopped", grace=grace)
+        if self.lasted("offline", bool(standing.store_error)) >= settings.store_timeout:
+            cause = f"gave up after {settings.store_timeout:g} s without the store (store_timeout)"
+            # Not "failed": it may be this node alone that is cut off, and then the others go on.
+            return Verdict(ExitStatus.FAILED, cause, save=True, state="preempted", grace=grace)
+        return None
+
+    def follow(self, standing: Standing) -> None:
+        """Do the agent's regular duties, and say what there is to say."""
+        chronicle, progress = self._chronicle, self.progress()
+        chronicle.store(standing.store_error, self._settings.store_timeout)
+        reason, short = self._waiting_for(standing), standing.short_of is not None
+        spare = not self._crew.generation and len(standing.generation.members) == self._settings.max_nodes
+        if self.lasted("spare", spare and not reason) >= _LASTING_SECONDS:
+            chronicle.waiting("standing by as a spare: the job has its most nodes")
+        elif self.lasted("short", short) >= LOOK_SECONDS and reason:
+            chronicle.too_few(reason, standing, self._settings.min_nodes)
+        elif not short:
+            chronicle.waiting(reason)
+        slow = []
+        if self._crew.generation:
+            named = set(self._duties.monitor_progress(progress))
+            self._since = {k: v for k, v in self._since.items() if "/" not in k or k in named}
+            slow = [name for name in sorted(named) if self.lasted(name, True) >= _LASTING_SECONDS]
+            chronicle.stragglers(slow, progress)
+            self.deal(progress)
+            self._duties.report_progress(progress)
+            if self._duties.should_save_checkpoint(progress):
+                self._crew.send(SaveCheckpoint())
+        if not standing.store_error:
+            members = [name for name in progress.nodes if name not in standing.missing]
+            spares = [] if short else list(standing.spares)
+            chronicle.refresh(
+                Nodes(members=members, spares=spares, stragglers=slow, waiting=reason if short else None)
+            )
+
+    def deal(self, progress: JobProgress) -> None:
+        speeds = {name: float(speed) for name, speed in self._duties.reshard(progress).items()}
+        if not all(0 <= speed < math.inf for speed in speeds.values()):
+            raise ValueError(f"reshard must give finite speeds that are not negative, not {speeds}")
+        if speeds != self._speeds:
+            self._speeds = speeds
+            self._crew.send(Speeds(speeds))
+
+    def progress(self, generation: Generation | None = None) -> JobProgress:
+        generation = generation or self._crew.generation or NO_GENERATION
+        latest = next((vitals.progress for vitals in self._crew.vitals.values() if vitals.progress), None)
+        nodes = [member.node for member in generation.members]
+        workers = (f"{node.name}/{rank}" for node in nodes for rank in range(len(node.workers)))
+        rates = {name: latest.rates.get(name) if latest else None for name in workers}
+        step = latest.step if latest else None
+        return JobProgress(generation.number, tuple(node.name for node in nodes), step, rates)
+
+    def lasted(self, condition: str, holds: bool) -> float:
+        """For how long a condition has held; -1 if it does not."""
+        if not holds:
+            self._since.pop(condition, None)
+            return -1.0
+        return self._clock.now - self._since.setdefault(condition, self._clock.now)
+
+    def _waiting_for(self, standing: Standing) -> str | None:
+        if standing.short_of is None:
+            return standing.unreachable and f"waiting to join: {standing.unreachable}"
+        lost = f" (lost {', '.join(standing.missing)})" if standing.missing and self._crew.generation else ""
+        return (
+            f"waiting for nodes: there are {standing.short_of} of the {self._settings.min_nodes} needed{lost}"
+        )
