@@ -1,0 +1,1 @@
+"""elastic_opd beside torchft, torchrun and TRL. See docs/performance.md."""

@@ -1,0 +1,59 @@
+"""Time and memory at 10 times the tasks, the parameters and the steps."""
+
+from statistics import median
+from typing import Any
+
+from benchmarks.bench import Bench
+from benchmarks.jobs import Ours
+from benchmarks.rows.coordination import gaps
+from benchmarks.table import Line, gigabytes, spread, stack
+from benchmarks.workers.workload import Workload
+
+_WORKERS = 2
+_NOISE = 1.1
+
+
+def measure(bench: Bench) -> dict[str, Any]:
+    shrink = 10 if bench.smoke else 1
+    figures: dict[str, list[dict[str, Any]]] = {"tasks": [], "parameters": [], "steps": []}
+
+    def note(kind: str, count: int, job: Ours, first: int, last: int) -> None:
+        job.wait_for(lambda: len(job.commits()) > last, f"step {last}", 300)
+        seconds = gaps(job.commits()[first : last + 1])
+        figures[kind].append({"count": count, "seconds": seconds, "peak_bytes": job.peak_bytes()})
+
+    def launched(name: str, workload: Workload) -> Ours:
+        job = Ours(bench.folder / name, workload, f"--nproc-per-node={_WORKERS}")
+        job.add_nodes()
+        return job
+
+    for kind, least in (("tasks", 1000 // shrink), ("parameters", 10_000_000 // shrink)):
+        for count in (least, 10 * least):
+            with launched(f"{count}-{kind}", Workload(**{"tasks": _WORKERS, kind: count})) as job:
+                note(kind, count, job, 0, bench.repeats)
+    with launched("steps", Workload(_WORKERS)) as job:
+        for count in (1000 // shrink, 10_000 // shrink):
+            note("steps", count, job, count - 500 // shrink, count)
+    return figures
+
+
+def lines(figures: dict[str, Any]) -> list[Line]:
+    found = []
+    for kind, (small, large) in figures.items():
+        time = median(large["seconds"]) / median(small["seconds"])
+        memory = large["peak_bytes"] / small["peak_bytes"]
+        limit = 1 if kind == "steps" else 10
+        cells = [
+            f"{size['count']:,}: {spread(size['seconds'], 'ms', scale=1000, digits=2 if limit == 1 else 0)}, "
+            f"{gigabytes(size['peak_bytes'])}"
+            for size in (small, large)
+        ]
+        found.append(
+            Line(
+                f"A step and peak memory, at 10 times the {kind} (empty tasks)",
+                stack([*cells, f"{time:.2f} times the time, {memory:.2f} times the memory"]),
+                target="no slowdown, within 10%" if limit == 1 else "linear, within 10%",
+                met=max(time, memory) <= limit * _NOISE,
+            )
+        )
+    return found

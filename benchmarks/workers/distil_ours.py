@@ -1,0 +1,37 @@
+"""The trainer's own loop, held between steps. Its one change: no token ends a completion early."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from workload import Turns, arguments
+
+from elastic_opd.train.distiller import Scored
+from elastic_opd.train.inputs import Inputs
+from elastic_opd.train.loading import prepare_process
+from elastic_opd.train.loop import Training
+from elastic_opd.train.settings import TrainSettings
+from elastic_opd.train.tasks import Task
+
+
+class HeldTraining(Training):
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.turns = Turns()
+        self.distiller.sampler = replace(self.distiller.sampler, stop_ids=())
+        self._learn, self.distiller.learn = self.distiller.learn, self._learn_and_count
+
+    def step(self, *args: Any) -> None:
+        self.turns.next()
+        super().step(*args)
+
+    def _learn_and_count(self, task: Task, heartbeat: Callable[[], None]) -> Scored:
+        scored = self._learn(task, heartbeat)
+        self.turns.tokens += sum(map(len, scored.completions))
+        self.turns.prompt_tokens += sum(len(trial.prompt.ids) for trial in task)
+        return scored
+
+
+settings = TrainSettings(**arguments(), device="cpu", run_dir="run")
+prepare_process(settings.threads)
+HeldTraining(Inputs(settings)).run()

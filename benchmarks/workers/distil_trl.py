@@ -1,0 +1,89 @@
+"""One of TRL's two on-policy trainers, held between steps: reverse KL in fp32, on one thread."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from workload import Turns, arguments
+
+given, turns = arguments(), Turns()
+torch.set_num_threads(1)
+tokenizer = AutoTokenizer.from_pretrained(given["student"], padding_side="left")
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+new_tokens = given["max_new_tokens"]
+
+
+class Hold(TrainerCallback):
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        turns.next()
+
+    on_step_end = on_train_begin
+
+
+common = {
+    "model": AutoModelForCausalLM.from_pretrained(given["student"], dtype=torch.float32),
+    "teacher_model": AutoModelForCausalLM.from_pretrained(given["teacher"], dtype=torch.float32),
+    "train_dataset": Dataset.from_dict({"prompt": Path(given["prompts"]).read_text().splitlines()}),
+    "processing_class": tokenizer,
+    "callbacks": [Hold()],
+}
+config = {
+    "output_dir": "run",
+    "per_device_train_batch_size": given["batch_size"],
+    "max_steps": given["steps"],
+    "learning_rate": given["lr"],
+    "beta": 1.0,
+    "temperature": 1.0,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "disable_dropout": True,
+    "optim": "adamw_torch_fused",
+    "logging_strategy": "no",
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+def gkd() -> Any:
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    class Counting(GKDTrainer):
+        def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            turns.tokens += int((inputs["labels"] != -100).sum())
+            turns.prompt_tokens += int(inputs["prompt_attention_mask"].sum())
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def collate(rows: list[dict[str, str]]) -> dict[str, torch.Tensor]:
+        """Its own collator needs a chat template, which GPT-2 lacks."""
+        batch = tokenizer([row["prompt"] for row in rows], padding=True, return_tensors="pt")
+        return {"prompts": batch["input_ids"], "prompt_attention_mask": batch["attention_mask"]}
+
+    settings = GKDConfig(**config, lmbda=1.0, max_new_tokens=new_tokens)
+    trainer = Counting(**common, args=settings, data_collator=collate)
+    trainer.generation_config.min_new_tokens = new_tokens
+    return trainer
+
+
+def distillation() -> Any:
+    from trl import DistillationConfig, DistillationTrainer
+
+    class Counting(DistillationTrainer):
+        def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            turns.tokens += int(inputs["completion_mask"].sum())
+            turns.prompt_tokens += int(inputs["prompt_mask"].sum())
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    settings = DistillationConfig(
+        **config,
+        max_completion_length=new_tokens,
+        generation_kwargs={"min_new_tokens": new_tokens},
+        pad_to_multiple_of=None,
+    )
+    return Counting(**common, args=settings)
+
+
+{"GKDTrainer": gkd, "DistillationTrainer": distillation}[given["trainer"]]().train()
