@@ -5,11 +5,11 @@ decide only how good a generation is. That there is one member list a generation
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from elastic_opd.rendezvous.census import Census
 from elastic_opd.rendezvous.records import (
     NO_GENERATION,
     Generation,
@@ -27,8 +27,8 @@ ShouldAdmit = Callable[[Sequence[Node], Sequence[Node]], bool]
 
 # A node that was just killed may still answer one probe, so a broken link waits this long for a culprit.
 _RETRY_AFTER = 0.5
-# Long enough to hear every refusal of one round of probes, and so to tell a death from a firewall.
-_REFUSALS_SETTLE = 0.02
+# How long a refusal waits for the witnesses' answers, which tell a death from a firewall.
+_WITNESSES_WAIT = 0.1
 _TURN_SECONDS = 0.1
 
 
@@ -57,32 +57,46 @@ class MembershipRules:
         self._id = node_id
         self._limits = limits
         self._should_admit = should_admit
-        self._generation = NO_GENERATION
-        self._members: dict[str, Member] = {}
-        self._records: Mapping[str, NodeRecord] = {}
+        self._census = Census(node_id, NO_GENERATION, {})
         self._watches: dict[str, _Watch] = {}
-        self._asked_to_report = False
+        self._lapsed_at: dict[str, float] = {}
+        self._barred_until: dict[str, float] = {}
+        self._generation_seen_at = 0.0
         self._broken_at: float | None = None
         self._wanted_since: float | None = None
+        self._risky_since: float | None = None
         self.short_of: int | None = None
         """How many nodes there are, while that is too few to form a generation."""
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether only news, and not the passing of time, can lead to a probe or a proposal."""
+        barred = any(node_id in self._census.records for node_id in self._barred_until)
+        return not (self._watches or barred) and self._broken_at is None and self._wanted_since is None
+
     def see(self, generation: Generation, records: Mapping[str, NodeRecord], now: float) -> None:
-        """Take in the store's view."""
-        if generation.number != self._generation.number:
-            self._members = {member.node.id: member for member in generation.members}
+        """Take in the store's view. A view that has changed must come as a new mapping."""
+        old = self._census
+        if generation.number != old.generation.number or records is not old.records:
+            self._census = Census(self._id, generation, records, old)
+            self._lapsed_at = {i: self._lapsed_at.get(i, now) for i in self._census.lapsed}
+        census = self._census
+        if generation.number != old.generation.number:
             self._watches = {i: watch for i, watch in self._watches.items() if self._is_unheard(i, watch)}
-            self._broken_at = self._wanted_since = None
-        self._generation, self._records = generation, records
+            self._generation_seen_at = now
+            self._broken_at = self._wanted_since = self._risky_since = None
+            # The record of a newcomer that died outlives it, and still looks like one that is waiting.
+            until = now + 2 * self._limits.heartbeat_timeout
+            self._barred_until |= dict.fromkeys(old.members.keys() - census.members.keys(), until)
+            if generation.members and generation.members[0].node.id == self._id:
+                self._watch((node.id for node in generation.joined), now)
+        if self._barred_until:
+            self._barred_until = {i: until for i, until in self._barred_until.items() if now < until}
         # A lapsed lease is a reason to probe and no more: the store may be what went away.
-        lapsed = self._members.keys() - records.keys()
-        self._watch(lapsed, now, silent_for=self._limits.heartbeat_timeout * 2 / 3)
-        reports = {i: silent for i, silent in self._reports().items() if silent and i != self._id}
-        self._asked_to_report = bool(reports) and self._id in self._members
-        named = set(reports).union(*reports.values()) if self._asked_to_report else set()
-        self._watch(named, now)
+        self._watch(census.lapsed, now, silent_for=self._limits.heartbeat_timeout * 2 / 3)
+        self._watch(census.to_check, now)
         if self._broken_at is None:
-            for node_id in self._watches.keys() - lapsed - named:
+            for node_id in self._watches.keys() - census.lapsed - census.to_check:
                 if not self._is_unheard(node_id, self._watches[node_id]):
                     del self._watches[node_id]
 
@@ -90,13 +104,13 @@ class MembershipRules:
         self, generation: int, node_ids: Iterable[str], now: float, *, silent_for: float, broken: bool
     ) -> None:
         """A worker's link to these nodes broke or fell silent. That blames nobody: it starts a probe."""
-        if generation == self._generation.number:
+        if generation == self._census.generation.number:
             self._watch(node_ids, now, silent_for=silent_for)
             if broken and self._broken_at is None:
                 self._broken_at = now
 
     def to_probe(self) -> list[Node]:
-        return [self._members[i].node for i in sorted(self._watches)]
+        return [self._census.members[i].node for i in sorted(self._watches)]
 
     def heard(self, node_id: str, answer: Answer, now: float) -> None:
         if watch := self._watches.get(node_id):
@@ -104,48 +118,67 @@ class MembershipRules:
                 self._watches[node_id] = _Watch(now, now, answered=True)
             elif not watch.gone:
                 watch.gone, watch.gone_at = answer, now
+                if node_id not in self._census.lapsed:
+                    self._watch(self._census.witnesses, now)
 
     def suspicion(self, now: float) -> Suspicion | None:
         """What this node's record should say, so that others can check it from where they stand."""
-        if self._id not in self._members:
+        if self._id not in self._census.members:
             return None
         patience = self._limits.heartbeat_timeout / 6
         silent = tuple(sorted(i for i, watch in self._watches.items() if now - watch.asked_since >= patience))
-        return Suspicion(self._generation.number, silent) if silent or self._asked_to_report else None
+        return Suspicion(self._census.generation.number, silent) if silent or self._census.is_asked else None
 
     def waiting(self) -> list[Node]:
-        """Nodes that could be admitted, oldest first. One that holds state yet is out was dropped."""
-        records = (self._records[i] for i in self._records.keys() - self._members.keys())
-        nodes = (record.node for record in records if not record.holds_state and not record.leaving)
-        return sorted(nodes, key=lambda node: (node.started, node.id))
+        """Nodes that could be admitted, oldest first."""
+        return [node for node in self._census.waiting if node.id not in self._barred_until]
 
     def proposal(self, now: float) -> Generation | None:
         """The generation to write now, if there should be a new one and it is this node's turn."""
         wanted = self._wanted(now)
         if wanted is None:
-            self._wanted_since = None
+            self._wanted_since = self._risky_since = None
             return None
         if self._wanted_since is None:
             self._wanted_since = now
-        # Taking turns by age keeps a change at one write, however many nodes notice it.
         ids = [member.node.id for member in wanted.members]
+        if self._is_risky(set(ids)):
+            if self._risky_since is None:
+                self._risky_since = now
+            if now < self._risky_since + 2 * self._limits.heartbeat_timeout:
+                return None
+        else:
+            self._risky_since = None
+        # Taking turns by age keeps a change at one write, however many nodes notice it.
         turn = ids.index(self._id) if self._id in ids else 0
         return wanted if now >= self._wanted_since + _TURN_SECONDS * math.log2(1 + turn) else None
 
+    def _is_risky(self, kept: set[str]) -> bool:
+        """Whether this node would be relying on others that may be dead.
+
+        The one node that it knows to be alive is itself. So it leaves its own removal to those who
+        stay, and a holder's to another holder, until the leases of the dead have had time to lapse.
+        """
+        holders = self._census.holders
+        return self._id not in kept or (self._id not in holders and not holders <= kept)
+
     def _wanted(self, now: float) -> Generation | None:
-        self.short_of = None
+        census, self.short_of = self._census, None
         lost = self._lost(now)
         retry = self._broken_at is not None and now - self._broken_at >= _RETRY_AFTER
-        retry = retry and all(watch.answered for watch in self._watches.values())
-        unleased = [i for i in self._members if i not in lost and i not in self._records]
-        if unleased:
+        # While anyone finds another silent there is a culprit, and fresh links would only hide it.
+        retry = retry and not census.is_asked and all(watch.answered for watch in self._watches.values())
+        if not (lost or retry or census.waiting) and len(census.members) >= self._limits.min_nodes:
+            return None
+        if unleased := sorted(census.lapsed - lost.keys()):
             # They cannot hear of a new generation, so forming one drops them: only if it must be.
-            others_hold = any(self._holds_state(i) for i in self._members if i not in lost)
-            if not (lost or retry) or not others_hold:
+            # After an outage of the store, every lease needs a moment to come back.
+            settled = all(now - self._lapsed_at[i] >= self._limits.heartbeat_timeout for i in unleased)
+            if not ((lost or retry) and settled and census.holders - lost.keys()):
                 return None
             lost |= {i: self._loss(i, "silent", now) for i in unleased}
-        staying = [member for i, member in self._members.items() if i not in lost]
-        if staying and self._id not in self._members:
+        staying = [member for i, member in census.members.items() if i not in lost]
+        if staying and self._id not in census.members:
             return None
         admitted = self._admitted([member.node for member in staying])
         if len(staying) + len(admitted) < self._limits.min_nodes:
@@ -153,7 +186,7 @@ class MembershipRules:
             return None
         if not (lost or admitted or retry):
             return None
-        number = 1 + max([self._generation.number, *(record.floor for record in self._records.values())])
+        number = 1 + max([census.generation.number, *(record.floor for record in census.records.values())])
         members = (*staying, *(Member(node, number) for node in admitted))
         return Generation(number, members, tuple(lost.values()))
 
@@ -164,86 +197,74 @@ class MembershipRules:
         return []
 
     def _lost(self, now: float) -> dict[str, Loss]:
+        census = self._census
         lost: dict[str, How] = {}
-        refused: dict[str, How] = {}
-        overdue = False
+        overdue = set()
         for node_id, watch in self._watches.items():
-            if node_id not in self._records:
+            if node_id in census.lapsed:
                 if watch.gone or self._is_overdue(watch, now):
-                    lost[node_id] = watch.gone or "silent"
+                    lost[node_id] = self._verdict(node_id)
             elif self._is_overdue(watch, now):
-                overdue = True
-            elif watch.gone and now - watch.gone_at >= _REFUSALS_SETTLE:
-                refused[node_id] = watch.gone
-        rest = [i for i in self._members if i not in lost]
-        # A firewall refuses connections just as a dead node does. So a refusal alone removes
-        # neither a majority nor the last holder of the state.
-        kept = [i for i in rest if i not in refused]
-        if len(kept) >= len(refused) and self._keeps_state(kept, rest):
-            lost, rest = lost | refused, kept
-        if overdue and self._id in self._members:
-            lost |= {i: self._verdict(i) for i in self._unconnected(rest, now)}
-            rest = [i for i in rest if i not in lost]
-        leaving = {i for i in rest if i in self._records and self._records[i].leaving}
-        if self._keeps_state([i for i in rest if i not in leaving], rest):
-            lost |= dict.fromkeys(sorted(leaving), "preempted")
-        return {i: self._loss(i, how, now) for i, how in lost.items()}
+                overdue.add(node_id)
+        lost |= {i: self._verdict(i) for i in self._dead(now)}
+        if overdue := overdue - lost.keys():
+            lost |= {i: self._verdict(i) for i in self._unconnected(overdue, lost, now)}
+        leaving = sorted(census.leaving - lost.keys())
+        if leaving and self._keeps_state(lost, leaving):
+            lost |= dict.fromkeys(leaving, "preempted")
+        return {i: self._loss(i, lost[i], now) for i in sorted(lost)}
 
-    def _unconnected(self, members: list[str], now: float) -> list[str]:
-        """Whom to drop so that all the rest reach each other: few, and never the last holder."""
-        reports = self._reports()
-        if mine := self.suspicion(now):
-            reports[self._id] = mine.silent
-        age = {node_id: -position for position, node_id in enumerate(members)}
-        cut: dict[str, set[str]] = defaultdict(set)
-        for reporter, silent in reports.items():
-            for other in silent:
-                if reporter in age and other in age:
-                    cut[reporter].add(other)
-                    cut[other].add(reporter)
-        holders = {i for i in members if self._holds_state(i)}
-        dropped = []
-        while candidates := [i for i in cut if cut[i] and holders != {i}]:
-            worst = max(candidates, key=lambda i: (len(cut[i]), i not in reports, i not in holders, -age[i]))
-            for other in cut.pop(worst):
-                cut[other].discard(worst)
-            holders.discard(worst)
-            dropped.append(worst)
-        # The last holder has not spoken either. Its lease will tell whether it is frozen or cut off.
-        if len(holders) == 1 and not holders & reports.keys() and any(i in reports for i in dropped):
+    def _dead(self, now: float) -> list[str]:
+        """Members that refuse connections though their leases live.
+
+        A firewall refuses just as a dead node does. So a refusal alone removes neither the last holder
+        of the state nor anyone from the larger side, which the witnesses' answers give away.
+        """
+        census = self._census
+        refused = {i: watch for i, watch in self._watches.items() if watch.gone and i not in census.lapsed}
+        if not refused or not self._keeps_state((), refused):
             return []
-        return dropped
+        jury = {self._id, *census.witnesses} - census.lapsed
+        against = jury & refused.keys()
+        if now - max(watch.gone_at for watch in refused.values()) < _WITNESSES_WAIT:
+            against |= {i for i in jury & self._watches.keys() if not self._watches[i].answered}
+        return list(refused) if 2 * len(against) <= len(jury) else []
 
-    def _reports(self) -> dict[str, tuple[str, ...]]:
-        return {
-            node_id: record.suspicion.silent
-            for node_id, record in self._records.items()
-            if record.suspicion and record.suspicion.generation == self._generation.number
-        }
+    def _unconnected(self, overdue: set[str], lost: Collection[str], now: float) -> list[str]:
+        """Whom to drop, now that some members with live leases have been silent for the whole timeout."""
+        census, mine = self._census, self.suspicion(now)
+        # Reports are of one generation, so a new one needs time to collect its own.
+        if not mine or now - self._generation_seen_at < self._limits.heartbeat_timeout / 3:
+            return []
+        # Whoever is awake and in touch with the store has reported by now, so the others are on no side.
+        if mute := sorted(overdue - census.reports.keys()):
+            # If the last holder is among them, its lease will tell whether it is dead or cut off.
+            return mute if self._keeps_state(lost, mute) else []
+        reports = {**census.reports, self._id: mine.silent}
+        return census.fewest_to_drop({i: silent for i, silent in reports.items() if i not in lost}, lost)
 
     def _watch(self, node_ids: Iterable[str], now: float, silent_for: float = 0.0) -> None:
         for node_id in node_ids:
-            if node_id != self._id and node_id in self._members:
-                self._watches.setdefault(node_id, _Watch(now - silent_for, now))
+            if node_id not in self._watches and node_id != self._id and node_id in self._census.members:
+                self._watches[node_id] = _Watch(now - silent_for, now)
 
     def _is_unheard(self, node_id: str, watch: _Watch) -> bool:
-        return node_id in self._members and (bool(watch.gone) or not watch.answered)
+        return node_id in self._census.members and (bool(watch.gone) or not watch.answered)
 
     def _is_overdue(self, watch: _Watch, now: float) -> bool:
         timeout = self._limits.heartbeat_timeout
         return now - watch.last_heard >= timeout and now - watch.asked_since >= timeout / 3
 
-    def _holds_state(self, node_id: str) -> bool:
-        return node_id in self._records and self._records[node_id].holds_state
-
-    def _keeps_state(self, kept: list[str], before: list[str]) -> bool:
-        return any(map(self._holds_state, kept)) or not any(map(self._holds_state, before))
+    def _keeps_state(self, lost: Collection[str], dropped: Collection[str]) -> bool:
+        """Whether dropping these as well as those already lost leaves a holder, if there was one."""
+        holders = self._census.holders.difference(lost)
+        return not holders or bool(holders.difference(dropped))
 
     def _verdict(self, node_id: str) -> How:
         watch = self._watches.get(node_id)
         return watch.gone if watch and watch.gone else "silent"
 
     def _loss(self, node_id: str, how: How, now: float) -> Loss:
-        loss = Loss(self._members[node_id].node.name, how)
+        loss = Loss(self._census.members[node_id].node.name, how)
         watch = self._watches.get(node_id)
         return replace(loss, silent_for=now - watch.last_heard) if watch and how == "silent" else loss

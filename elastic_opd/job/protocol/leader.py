@@ -25,9 +25,12 @@ from elastic_opd.job.protocol.messages import (
     ToLeader,
     ToParticipant,
 )
+from elastic_opd.job.protocol.retries import Retries
 
 # A task is given up once it has failed on every worker, or on this many of more than one node.
 _ENOUGH_FAILURES = 3
+# Workers admitted by these first calls started together, and have an equal say in what the job is.
+_FOUNDING_CALLS = 2
 
 
 def calls_committed(holders: Sequence[Hello]) -> int:
@@ -50,15 +53,19 @@ class _Round:
         self.call: Call | None = None
         self.caller = 0
         self.board: Board | None = None
+        self.able: set[int] = set()
         self.idle: list[int] = []
+        self.dry: list[int] = []
         self.finished: list[Finished] = []
         self.running: set[int] = set()
         self.moved: set[int] = set()
         self.deal: tuple[str, ...] = ()
-        self.failures: dict[int, dict[int, Failed]] = {}
-        self.retries: list[int] = []
+        self.retries = Retries()
         self.result: Result | None = None
         self.holding: set[int] = set()
+
+    def wake_dry_workers(self) -> None:
+        self.idle, self.dry = self.dry + self.idle, []
 
 
 class Leader:
@@ -96,6 +103,14 @@ class Leader:
         self._roster = sorted(holders, key=lambda rank: holders[rank].seniority or ())
         self._knocks = {rank: hello.knock for rank, hello in self._hellos.items() if hello.knock}
         self._committed = calls_committed(list(holders.values())) if holders else 0
+        # Probation lasts for a newcomer's first call, even if a generation ends meanwhile.
+        fresh = {
+            rank
+            for rank, hello in holders.items()
+            if hello.seniority and hello.seniority[0] == self._committed
+        }
+        if self._committed > _FOUNDING_CALLS and len(fresh) < len(holders):
+            self._on_probation = fresh
         round_ = self._round
         for rank, hello in holders.items():
             if hello.committed < self._committed:
@@ -136,9 +151,9 @@ class Leader:
                 round_.finished.append(message)
                 round_.running.discard(position)
                 round_.idle.append(rank)
-            case Failed(position):
-                round_.failures.setdefault(position, {})[rank] = message
-                round_.retries.append(position)
+            case Failed():
+                round_.retries.add(rank, message)
+                round_.wake_dry_workers()
                 round_.idle.append(rank)
             case Holding():
                 round_.holding.add(rank)
@@ -180,8 +195,7 @@ class Leader:
 
     def _choose_founder(self) -> None:
         # Waiting for all lets the first step have them all.
-        doors = {knock.door for knock in self._knocks.values()}
-        if len(self._knocks) == len(self._workers) and len(doors) == 1:
+        if len(self._knocks) == len(self._workers) and len({k.door for k in self._knocks.values()}) == 1:
             self._roster = [0]
             self._announce_roster()
             self._send(0, Found(self._knocks.pop(0), self._generation))
@@ -189,20 +203,24 @@ class Leader:
     def _hand_out_tasks(self, call: Call) -> None:
         round_ = self._round
         board = round_.board or self._deal(call)
-        for position in round_.retries:
-            if self._has_failed_everywhere(position):
-                return self._give_up(position, call)
-        still_idle = []
-        for rank in round_.idle:
-            retry = next((p for p in round_.retries if rank not in round_.failures[p]), None)
-            if retry is not None:
-                round_.retries.remove(retry)
-            if (task := board.take(rank) if retry is None else retry) is None:
-                still_idle.append(rank)
+        if round_.retries and (position := round_.retries.find(self._is_everywhere)) is not None:
+            return self._give_up(position, call)
+        # Those that the board has nothing more for are asked again only when a task has failed.
+        asking, round_.idle = round_.idle, []
+        for rank in asking:
+            task = self._retry_for(rank) if round_.retries else None
+            if task is None and (task := board.take(rank)) is None:
+                round_.dry.append(rank)
             else:
                 round_.running.add(task)
                 self._send(rank, Run(task, moved=task in round_.moved))
-        round_.idle = still_idle
+
+    def _retry_for(self, rank: int) -> int | None:
+        # A worker with speed 0 is the last resort.
+        able = self._round.able
+        return self._round.retries.take(
+            lambda failed: rank not in failed and (rank in able or failed >= able)
+        )
 
     def _deal(self, call: Call) -> Board:
         round_, taken = self._round, self._taken()
@@ -211,6 +229,7 @@ class Leader:
         speeds = {rank: self.speeds.get(self._workers[rank], usual) for rank in self._roster}
         if not any(speeds.values()):
             speeds = dict.fromkeys(speeds, usual)
+        round_.able = {rank for rank, speed in speeds.items() if speed}
         round_.board = Board(call.costs, (p for p in range(len(call.costs)) if p not in taken), speeds)
         if not round_.deal and len(self._roster) > 1:
             # Only to count the tasks that move. Two copies outlive the loss of any one node.
@@ -223,13 +242,13 @@ class Leader:
     def _taken(self) -> set[int]:
         return self._round.running | {task.position for task in self._round.finished}
 
-    def _has_failed_everywhere(self, position: int) -> bool:
-        ranks = self._round.failures[position].keys()
-        nodes = {self._nodes[rank] for rank in ranks}
-        return ranks >= set(self._roster) or (len(ranks) >= _ENOUGH_FAILURES and len(nodes) > 1)
+    def _is_everywhere(self, ranks: frozenset[int]) -> bool:
+        if len(ranks) >= _ENOUGH_FAILURES and len({self._nodes[rank] for rank in ranks}) > 1:
+            return True
+        return all(rank in ranks for rank in self._roster)
 
     def _give_up(self, position: int, call: Call) -> None:
-        failures = self._round.failures[position]
+        failures = self._round.retries.failures[position]
         rank, first = next(iter(failures.items()))
         message = (
             f"task {position} ({first.task}) of {call.signature} failed wherever it ran "
@@ -267,8 +286,7 @@ class Leader:
         self._on_probation = set()
         veterans = list(self._roster)
         if admits and result.newcomers:
-            # Those that start together have an equal say in what the job is.
-            if self._committed > 2:
+            if self._committed > _FOUNDING_CALLS:
                 self._on_probation = set(result.newcomers)
             self._roster += result.newcomers
             self._announce_roster()
@@ -283,6 +301,7 @@ class Leader:
         round_ = self._round
         self._roster.remove(rank)
         round_.entries.pop(rank, None)
+        round_.wake_dry_workers()
         round_.idle = [other for other in round_.idle if other != rank]
         round_.board = None
         self._announce_roster()

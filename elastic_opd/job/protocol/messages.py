@@ -1,5 +1,6 @@
 """What participants and their leader say. Links are ordered, and end with their generation."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -50,11 +51,11 @@ class Result:
     tasks: tuple[Finished, ...] = ()
     payloads: tuple[Any, ...] = ()
     newcomers: tuple[int, ...] = ()
-    """Who is knocking. If the call admits, they are admitted."""
+    """Who is knocking, by rank. If the call admits, they are admitted."""
 
     def donor_of(self, newcomer: int) -> int:
         # From the end, which spares the main worker.
-        return self.ranks[-1 - self.newcomers.index(newcomer) % len(self.ranks)]
+        return self.ranks[-1 - bisect_left(self.newcomers, newcomer) % len(self.ranks)]
 
 
 @dataclass(frozen=True)

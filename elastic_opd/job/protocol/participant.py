@@ -47,6 +47,7 @@ class Participant:
         self.committed = 0
         self._seniority: Seniority | None = None
         self._knock: Knock | None = None
+        self._was_offered = False
         self._call: Call | None = None
         self._finished: list[Finished] = []
         self._running: int | None = None
@@ -66,10 +67,11 @@ class Participant:
         action = self._action
         if not isinstance(action, Abort):
             self._action = None
+        self._was_offered |= isinstance(action, Found | Admit)
         return action
 
     def start_generation(self, number: int, rank: int) -> None:
-        self.generation, self.rank = number, rank
+        self.generation, self.rank, self._was_offered = number, rank, False
         if isinstance(self._action, Reduce | Found | Admit):
             self._action = None
         held = self._held.attempt if self._held else None
@@ -113,7 +115,10 @@ class Participant:
 
     def knock(self, knock: Knock) -> None:
         """Ask for the state; again, if a copy failed."""
-        self._knock = knock
+        # The leader has this knock from the Hello. A second one could cross its offer, and undo it.
+        if knock == self._knock and not self._was_offered:
+            return
+        self._knock, self._was_offered = knock, False
         if isinstance(self._action, Found | Admit):
             self._action = None
         self.outbox.append(knock)

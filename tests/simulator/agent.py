@@ -1,0 +1,224 @@
+"""One node: what rendezvous/membership.py and agent/shift.py do around the rules."""
+
+from dataclasses import replace
+
+from elastic_opd.rendezvous.records import Node, NodeRecord
+from elastic_opd.rendezvous.rules import MembershipRules
+from tests.simulator.clock import Process
+from tests.simulator.worker import Worker
+
+_CALM_PERIOD = 0.1
+_HURRIED_PERIOD = 0.025
+_HURRY_SECONDS = 0.05
+_HANDOVER_SECONDS = 2.0
+_MEMBERS_TRIED = 16
+
+
+class Agent(Process):
+    def __init__(self, world, name, node_id, size, started):
+        super().__init__(world.clock)
+        self.world, self.name, self.id = world, name, node_id
+        self.node = Node(node_id, name, name, ("",) * size, started)
+        self.workers = [Worker(self, f"{name}/{rank}") for rank in range(size)]
+        self.generation = None
+        """The newest that its workers were told of."""
+        self.vanished = False
+        """Dead with its machine, so that nothing refuses connections."""
+        self.record = NodeRecord(self.node, floor=world.claim.number)
+        self.lag = world.view_lag()
+        self.view = world.store.as_of(world.clock.now - self.lag)
+        self._timeout = world.limits.heartbeat_timeout
+        self.rules = MembershipRules(node_id, world.limits, lambda members, waiting: True)
+        self._published = None
+        self._news = []
+        self._next_probe = {}
+        self._tick_at = self._out_of_touch_at = self._lease_lost_at = None
+        self._asleep = self._hurry_until = 0.0
+
+    def start(self):
+        for worker in self.workers:
+            worker.start()
+        self._wake(self.world.latency())
+
+    def update(self, **fields):
+        if (record := replace(self.record, **fields)) != self.record:
+            self.record = record
+            self._wake(self.world.latency())
+
+    def suspect(self, generation, node_id, silent_for, broken):
+        def tell(now):
+            self.rules.suspect(generation, (node_id,), now, silent_for=silent_for, broken=broken)
+
+        self._hear(tell, hurry=broken)
+
+    def store_changed(self):
+        self._wake(self.lag)
+
+    def check_touch(self):
+        """Called when this node or its way to the store may have stopped or come back."""
+        now = self.clock.now
+        if self.is_running and self.world.store.is_reachable_from(self):
+            if self._out_of_touch_at is not None:
+                # As AwakeClock: a node's own absence counts for little.
+                self._asleep += max(0.0, now - self._out_of_touch_at - self._timeout / 4)
+                self._out_of_touch_at = None
+                self.after(self.world.random.uniform(0, self._timeout / 3), self._renew_lease)
+                self._wake(0)
+        elif self._out_of_touch_at is None:
+            self._out_of_touch_at = now
+            if self._lease_lost_at is None:
+                self._lease_lost_at = now
+                self.clock.after(self._timeout * self.world.random.uniform(0.7, 1.2), self._lapse, now)
+
+    def preempt(self):
+        if self.record.holds_state:
+            self.update(leaving=True)
+            self.after(_HANDOVER_SECONDS, self._save_and_leave)
+        else:
+            self._leave("leaves with no state")
+
+    def read_claims(self):
+        if self.generation and not self.world.claim.member(self.id):
+            self._dropped()
+
+    def die(self):
+        super().die()
+        self.check_touch()
+        if not self.vanished:
+            for worker in self.workers:
+                worker.hang_up()
+
+    def _lapse(self, since):
+        if self._lease_lost_at == since:
+            self.world.say(self.id, "loses its lease")
+            self.world.store.remove(self.id)
+
+    def _renew_lease(self):
+        if self._out_of_touch_at is None:
+            self._lease_lost_at = None
+            if self._published and self.id not in self.world.store.newest.records:
+                self.world.say(self.id, "has its lease again")
+                self.world.store.register(self._published)
+
+    def _hear(self, news, hurry=False):
+        self._news.append(news)
+        if hurry:
+            self._hurry_until = self.clock.now + _HURRY_SECONDS
+        self._wake(0.002)
+
+    def _wake(self, delay):
+        at = self.clock.now + delay
+        if self._tick_at is None or at < self._tick_at:
+            self._tick_at = at
+            self.after(delay, self._tick, at)
+
+    def _tick(self, due):
+        if due != self._tick_at:
+            return
+        self._tick_at = None
+        store, rules = self.world.store, self.rules
+        if self._out_of_touch_at is not None:
+            return
+        if (view := store.as_of(self.clock.now - self.lag + 1e-9)).revision > self.view.revision:
+            self.view = view
+        if self._published is None and self._is_cut_off_from_members():
+            return self._wake(self._timeout / 2)
+        now = self.clock.now - self._asleep
+        rules.see(self.view.generation, self.view.records, now)
+        news, self._news = self._news, []
+        for tell in news:
+            tell(now)
+        self._start_probes(now)
+        suspicion = rules.suspicion(now)
+        record = replace(self.record, suspicion=suspicion) if suspicion else self.record
+        if record is not self._published and record != self._published:
+            self.world.say(self.id, "publishes", record)
+            self._published, self._lease_lost_at = record, None
+            store.register(record)
+            self.view = store.newest
+            self._wake(_HURRIED_PERIOD)
+        elif self.id in self.view.records and (proposal := rules.proposal(now)):
+            before = self.view
+            if store.advance(before.generation, proposal):
+                self.world.formed(self, before, proposal)
+            self.view = store.newest
+            rules.see(self.view.generation, self.view.records, now)
+        # A real agent ticks on for ever. Ticks in which nothing can happen are left out.
+        if not rules.is_at_rest:
+            self._wake(_HURRIED_PERIOD if self.clock.now < self._hurry_until else _CALM_PERIOD)
+        if self.view is not store.newest:
+            self._wake(max(min(self.lag, _CALM_PERIOD), 0.005))
+        self._follow(self.view.generation)
+
+    def _is_cut_off_from_members(self):
+        members = (member.node.id for member in self.view.generation.members)
+        live = [self.world.agents[i] for i in members if i in self.view.records][:_MEMBERS_TRIED]
+        cut_between = self.world.network.cut_between
+        return any(self._answer_of(peer) != "alive" or cut_between(peer.name, self.name) for peer in live)
+
+    def _answer_of(self, peer):
+        refused, silent_since = self.world.network.trouble(self, peer, peer)
+        return "died" if refused else "alive" if silent_since is None else None
+
+    def _start_probes(self, now):
+        self._next_probe = {node.id: self._next_probe.get(node.id, now) for node in self.rules.to_probe()}
+        for node_id, due in self._next_probe.items():
+            if now >= due:
+                self._next_probe[node_id] = float("inf")
+                answer = self._answer_of(self.world.agents[node_id])
+                wait = self.world.random.uniform(0.001, 0.008) if answer else self._timeout / 6
+                self.after(wait, self._probed, node_id, answer)
+
+    def _probed(self, node_id, answer):
+        def tell(now):
+            self._next_probe[node_id] = now + self._timeout / 20
+            if answer:
+                self.rules.heard(node_id, answer, now)
+
+        if answer == "died":
+            self.world.say(self.id, "is refused by", node_id)
+            self._hear(tell)
+        else:
+            self._news.append(tell)
+
+    def _follow(self, newest):
+        mine = self.generation
+        if newest.number != (mine.number if mine else 0):
+            me, was = newest.member(self.id), mine and mine.member(self.id)
+            if me and (not was or me.since == was.since):
+                self._start_generation(newest)
+            elif mine:
+                return self._dropped()
+        if self.record.leaving:
+            others = (self.view.records.get(m.node.id) for m in newest.members if m.node.id != self.id)
+            if self.rules.short_of is not None or not any(
+                r and r.holds_state and not r.leaving for r in others
+            ):
+                self._save_and_leave()
+
+    def _start_generation(self, generation):
+        self.generation = generation
+        group = self.world.group(self, generation)
+        for worker in self.workers:
+            worker.order(group)
+
+    def _dropped(self):
+        if self.record.leaving:
+            return self._leave("leaves, having been let go")
+        self._exit("was dropped, and starts new workers")
+        self.world.start_node(self.name, len(self.workers), self.node.started)
+
+    def _save_and_leave(self):
+        for worker in self.workers:
+            worker.save()
+        self._leave("saves and leaves")
+
+    def _leave(self, words):
+        self._exit(words)
+        self.world.machine_gone(self)
+
+    def _exit(self, words):
+        self.world.say(self.id, words)
+        self.die()
+        if self.world.store.is_reachable_from(self):
+            self.world.store.remove(self.id)

@@ -1,0 +1,95 @@
+"""The promises. The referee sees what really happened, which no node does."""
+
+from collections import Counter
+
+
+class BrokenPromiseError(AssertionError):
+    def __init__(self, promise, evidence):
+        super().__init__(f"{promise}: {evidence}")
+        self.promise = promise
+
+
+ONE_LIST = "a generation has one member list"
+COUNTS_ONCE = "each task counts once"
+NO_REPEATS = "survivors repeat no finished task"
+SAME_RESULT = "all workers return the same result"
+STEPS_KEPT = "no committed step is lost while a holder lives"
+TRUE_DONOR = "a worker without the state is never a donor"
+JUST_CAUSE = "a node is dropped only for a fault of its own"
+WITHIN_LIMITS = "a generation is within the size limits"
+JOB_ENDS = "the job ends"
+NO_CRASH = "the rules raise nothing"
+
+
+class Referee:
+    def __init__(self, world):
+        self._world = world
+        self._generations = {}
+        self._members = set()
+        self._finishers = {}
+        self._results = {}
+
+    def formed(self, proposer, view, generation):
+        world, limits = self._world, self._world.limits
+        if not limits.min_nodes <= len(generation.members) <= (limits.max_nodes or len(generation.members)):
+            raise BrokenPromiseError(WITHIN_LIMITS, f"it has {len(generation.members)} nodes")
+        self._members = {world.agents[member.node.id] for member in generation.members}
+        before = (world.agents[member.node.id] for member in view.generation.members)
+        keeps_state = any(agent.is_running and agent.record.holds_state for agent in self._members)
+        for agent in (agent for agent in before if agent.alive and agent not in self._members):
+            causes = world.faults.recent(agent)
+            if not causes and not agent.record.leaving:
+                raise BrokenPromiseError(JUST_CAUSE, f"{proposer.id} dropped {agent.id}")
+            if agent.record.holds_state and not keeps_state and not self._is_excused(agent, view, causes):
+                raise BrokenPromiseError(STEPS_KEPT, f"{proposer.id} dropped {agent.id}, and kept no holder")
+
+    def _is_excused(self, holder, view, causes):
+        """Whether no rule could have known better."""
+        if record := view.records.get(holder.id):
+            # Either it had not yet said that it holds the state, or one side cannot check on the other.
+            return not record.holds_state or "one-way cut" in causes
+        # With no lease and no answer, it is just like a dead node.
+        return bool(causes - {"store cut"})
+
+    def started(self, agent, generation):
+        first = self._generations.setdefault(generation.number, generation)
+        if first is not generation and first.members != generation.members:
+            raise BrokenPromiseError(ONE_LIST, f"{agent.id} has another generation {generation.number}")
+
+    def founding(self, founder, found):
+        if founder.group.number == found.generation and founder.agent in self._members:
+            for worker in founder.group.workers:
+                if worker.state and worker.state.founded_in <= found.generation:
+                    raise BrokenPromiseError(STEPS_KEPT, f"{founder} starts over, but {worker} has the state")
+
+    def copying(self, newcomer, donor):
+        if donor.state is None:
+            raise BrokenPromiseError(TRUE_DONOR, f"{newcomer} is to copy from {donor}")
+
+    def running(self, worker, call, position):
+        for other in self._finishers.get((call, position), ()):
+            if worker.agent in self._members and other.agent in self._members:
+                raise BrokenPromiseError(NO_REPEATS, f"{worker} runs task {position} after {other}")
+
+    def finished(self, worker, call, position):
+        self._finishers.setdefault((call, position), []).append(worker)
+
+    def returned(self, worker, number, call, result, gradient):
+        outcome = (call.signature, worker.state, result, gradient)
+        first, expected = self._results.setdefault(number, (worker, outcome))
+        tasks = tuple(range(len(call.costs)))
+        if call.kind == "accumulate" and gradient != tasks:
+            wrong = Counter(gradient or ())
+            wrong.subtract(tasks)
+            wrong = {task: surplus + 1 for task, surplus in wrong.items() if surplus}
+            raise BrokenPromiseError(COUNTS_ONCE, f"{worker}'s gradient has these tasks so often: {wrong}")
+        if outcome != expected:
+            raise BrokenPromiseError(SAME_RESULT, f"{worker} returns {outcome}, but {first} {expected}")
+        if first is worker and tuple(task.position for task in result.tasks) != tasks:
+            raise BrokenPromiseError(COUNTS_ONCE, f"{worker} returns {result.tasks}")
+
+    def aborted(self, worker, abort):
+        # No simulated task fails twice, so only a worker that is left alone has nowhere else to try.
+        if abort.reason != "task" or len(worker.roster) > 1:
+            raise BrokenPromiseError(JOB_ENDS, f"{worker} is told {abort}")
+        self._world.end("failed on its only worker")

@@ -1,0 +1,158 @@
+"""One simulated job, from a seed to its end."""
+
+import random
+from collections import Counter
+
+from elastic_opd.rendezvous.records import NO_GENERATION
+from elastic_opd.rendezvous.rules import Limits
+from tests.simulator.agent import Agent
+from tests.simulator.clock import Clock
+from tests.simulator.faults import KINDS, Faults
+from tests.simulator.network import Network
+from tests.simulator.referee import JOB_ENDS, NO_CRASH, BrokenPromiseError, Referee
+from tests.simulator.store import Store
+from tests.simulator.transcript import describe
+from tests.simulator.worker import Group
+
+TIMEOUT = 1.5
+"""The heartbeat timeout. A short one makes for fewer ticks, and leaves the rules less slack."""
+_DEADLINE = 40 * TIMEOUT
+_CLAIMS_READ_EVERY = 0.25
+
+
+class World:
+    """As it is made, nothing goes wrong in it; see `random_world`."""
+
+    def __init__(self, seed, sizes, *, steps=4, tasks=6, min_nodes=1, max_nodes=None, transcript=False):
+        self.random = random.Random(seed)
+        self.clock = Clock()
+        self.limits = Limits(min_nodes, max_nodes, TIMEOUT)
+        self.steps = steps
+        self.costs = tuple(self.random.uniform(0.002, 0.02) for _ in range(tasks))
+        self.speeds = {}
+        self.sees_deaths = False
+        """Whether a crashed node's record goes at once, as in the embedded store."""
+        self.slowness = self.torn_copies = self.failing_tasks = self.replacements = 0.0
+        """How likely each of these is."""
+        self.lines = [] if transcript else None
+        self.ending = None
+        self.claim, self.checkpoint = NO_GENERATION, 0
+        """All that the run directory holds."""
+        self.machines, self.agents = {}, {}
+        """The living nodes by name, and all that ever were by id."""
+        self.store, self.network = Store(self), Network()
+        self.referee, self.faults = Referee(self), Faults(self)
+        self._starts = Counter()
+        self._groups = {}
+        self._failed = set()
+        for size in sizes:
+            self.add_machine(size, delay=0.0)
+
+    def run(self):
+        """Raises BrokenPromiseError unless the job ends with every promise kept."""
+        self.run_until(lambda: False)
+        if not self.ending:
+            raise BrokenPromiseError(JOB_ENDS, f"it is still going after {_DEADLINE:g} s")
+
+    def run_until(self, condition):
+        try:
+            self.clock.run(_DEADLINE, lambda: self.ending or condition())
+        except BrokenPromiseError:
+            raise
+        except Exception as error:
+            raise BrokenPromiseError(NO_CRASH, repr(error)) from error
+
+    def end(self, ending):
+        self.say("job", ending)
+        self.ending = ending
+
+    def say(self, who, *what):
+        if self.lines is not None:
+            self.lines.append(f"{self.clock.now:8.3f}  {who!s:8} {' '.join(map(describe, what))}")
+
+    def happens(self, chance):
+        return chance and self.random.random() < chance
+
+    def latency(self):
+        draw = self.random.random()
+        return 0.0002 + draw * (0.1 if draw < self.slowness else 0.003)
+
+    def pause(self):
+        """A main thread may fall far behind its control thread."""
+        return self.random.random() * self.random.choice((0.002, 0.02, 0.15))
+
+    def view_lag(self):
+        return self.random.choice((0.002, 0.01, 0.05))
+
+    def task_fails(self, worker, call, position):
+        if len(worker.roster) < 2 or not self.happens(self.failing_tasks) or (call, position) in self._failed:
+            return False
+        self._failed.add((call, position))
+        return True
+
+    def add_machine(self, size=None, delay=None):
+        name = f"n{len(self._starts)}"
+        self.start_node(name, size or self.random.choice((1, 1, 2)), self.clock.now, delay)
+        return self.machines[name]
+
+    def start_node(self, name, size, started, delay=None):
+        node_id = name + "'" * self._starts[name]
+        self._starts[name] += 1
+        agent = self.machines[name] = self.agents[node_id] = Agent(self, name, node_id, size, started)
+        agent.check_touch()
+        agent.after(self.random.uniform(0, 0.2) if delay is None else delay, agent.start)
+        self.stir()
+
+    def machine_gone(self, agent, *, replaced=True):
+        del self.machines[agent.name]
+        self.stir()
+        if replaced and (len(self.machines) < self.limits.min_nodes or self.happens(self.replacements)):
+            self.add_machine()
+
+    def stir(self):
+        """Have everyone notice what has broken or healed."""
+        for agent in self.machines.values() if self._groups or self.clock.now else ():
+            agent.check_touch()
+            for worker in agent.workers:
+                worker.poll()
+
+    def formed(self, proposer, view, generation):
+        self.say(proposer.id, "forms", generation)
+        self.referee.formed(proposer, view, generation)
+
+    def group(self, agent, generation):
+        """A node starts a generation, and claims the run directory for it."""
+        self.referee.started(agent, generation)
+        if generation.number not in self._groups:
+            self._groups[generation.number] = Group(self, generation)
+        if generation.number > self.claim.number:
+            self.claim = generation
+            members = {member.node.id for member in generation.members}
+            for other in self.machines.values():
+                if other.generation and other.id not in members:
+                    other.after(self.random.uniform(0, _CLAIMS_READ_EVERY), other.read_claims)
+        return self._groups[generation.number]
+
+
+def random_world(seed, nodes=None, *, faults=None, transcript=False):
+    """The schedule that a seed names. Without `nodes`, the seed also picks from 1 to 6 of them."""
+    draw = random.Random(f"shape {seed}")
+    nodes = nodes or draw.choice((1, 2, 2, 3, 3, 3, 4, 4, 5, 6))
+    faults = faults or draw.choices(KINDS, k=draw.randint(2, 5))
+    world = World(
+        seed,
+        [draw.choice((1, 1, 1, 2)) for _ in range(nodes)],
+        steps=max(4, len(faults)),
+        tasks=draw.randint(1, 2 * nodes + 1),
+        min_nodes=draw.choice((1, 1, 1, min(2, nodes), (nodes + 1) // 2)),
+        max_nodes=draw.choice((None, None, nodes)),
+        transcript=transcript,
+    )
+    world.sees_deaths = draw.random() < 0.3
+    world.slowness = draw.choice((0.0, 0.0, 0.15))
+    world.torn_copies = draw.choice((0.0, 0.2))
+    world.failing_tasks = draw.choice((0.0, 0.0, 0.15))
+    world.replacements = draw.choice((0.0, 0.7))
+    world.speeds = {f"{name}/0": draw.choice((0.0, 0.3, 1.0, 1.0, 1.0)) for name in world.machines}
+    world.faults.plan(faults)
+    return world
