@@ -2,38 +2,14 @@
 
 import os
 import secrets
-import socket
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 import psutil
 
-from elastic_opd import addresses
 from elastic_opd.agent.progress import Vitals
 from elastic_opd.channel import Channel, Ended, Group, Order, Peer
 from elastic_opd.rendezvous.records import Generation
-
-
-class Switchboard:
-    """Where workers connect. It listens on loopback, and a worker must name its node's random id."""
-
-    def __init__(self, deliver: Callable[[Channel, Any], None]) -> None:
-        self._listener, self.address = addresses.listen(addresses.LOOPBACK)
-        threading.Thread(
-            target=self._accept, args=(deliver,), name="elastic-opd-switchboard", daemon=True
-        ).start()
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self, deliver: Callable[[Channel, Any], None]) -> None:
-        with suppress(OSError):
-            while True:
-                Channel(self._listener.accept()[0], deliver)
 
 
 class Crew:

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from elastic_opd.agent.crew import Switchboard
+from elastic_opd.addresses import LOOPBACK, Acceptor
 from elastic_opd.channel import Channel
 from elastic_opd.rendezvous.probe import Responder
 from elastic_opd.rendezvous.store import Store
@@ -26,11 +26,15 @@ class Post:
         self.turned_at = time.monotonic()
         self.signals: list[Signals] = []
         self.inbox: SimpleQueue[tuple[Channel, Any] | None] = SimpleQueue()
-        self.switchboard = Switchboard(lambda channel, message: self.inbox.put((channel, message)))
+        self.switchboard = Acceptor(LOOPBACK, lambda connection: Channel(connection, self._deliver))
+        """Where workers connect. Each must name its node's random id."""
         self.responder = Responder(host, name, settings.heartbeat_timeout / 3)
 
     def wake(self) -> None:
         self.inbox.put(None)
+
+    def _deliver(self, channel: Channel, message: Any) -> None:
+        self.inbox.put((channel, message))
 
     def close(self) -> None:
         self.switchboard.close()

@@ -57,6 +57,7 @@ def worker_spec(settings: LaunchSettings) -> WorkerSpec:
         entrypoint=sys.executable,
         args=arguments,
         max_restarts=settings.max_restarts,
+        event_log_handler=settings.event_log_handler,
     )
 
 

@@ -132,7 +132,8 @@ class Course:
                 # A break or an exception. Only what comes next tells which, so the others hear of it then.
                 if self.phase == "loop":
                     self._leave_loop()
-                    self._at_break = snapshot(self.replica.encode()) if self.worker.is_main else None
+                    if self.worker.is_main and not self.worker.departing:
+                        self._at_break = snapshot(self.replica.encode())
                 raise
             self._scribe.add(self.step.finish(self.worker))
             self.step = None

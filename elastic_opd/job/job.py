@@ -38,11 +38,11 @@ class Job:
     @property
     def rank(self) -> int:
         """This worker's place among the present members. It changes, so base no result on it."""
-        return self._worker.members.index(self._worker.name)
+        return self._worker.rank
 
     @property
     def world_size(self) -> int:
-        return len(self._worker.members)
+        return len(self._worker.members) or 1
 
     @property
     def generation(self) -> int:
@@ -208,7 +208,7 @@ class Job:
                 "leave the state alone: put BatchNorm layers in eval mode, or use a norm that keeps no "
                 "running statistics"
             )
-        worker.rates.add(finished, tasks.costs, worker.session.roster)
+        worker.rates.add(finished, tasks.costs, worker.roster_names)
         if course.step:
             course.step.tasks += ((index, task._replace(result=b"")) for task in finished)
         values = [pickle.loads(task.result) for task in finished]

@@ -5,15 +5,26 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 from elastic_opd import addresses
 from elastic_opd.channel import Group, Trouble
-from elastic_opd.job.wire import GREETING_BYTES, Greeting, Link, Pipe, hang_up, prepare, start_connecting
+from elastic_opd.job.wire import (
+    GREETING_BYTES,
+    Greeting,
+    Link,
+    Pipe,
+    frame,
+    hang_up,
+    prepare,
+    start_connecting,
+)
 
 _LINK = b"link"
+_PING = frame(None)
 _TICK_SECONDS = 0.05
 # A peer may hear of a generation first, so a connection waits this long to be claimed.
 _PARKED_SECONDS = 60.0
@@ -67,13 +78,12 @@ class Network:
             self._claim_parked_links()
         else:
             link = self._links[0] = Link(0, now)
-            link.unsent += _greeting(group, _LINK, 0, group.rank).pack()
+            link.unsent.append(memoryview(_greeting(group, _LINK, 0, group.rank).pack()))
             self._attach(link, start_connecting(group.peers[0].address))
 
-    def send(self, rank: int, *messages: Any) -> None:
+    def send(self, rank: int, frames: Iterable[memoryview]) -> None:
         if link := self._links.get(rank):
-            for message in messages:
-                link.queue(message)
+            link.unsent += frames
             self._flush(link)
 
     def dial(self, group: Group, rank: int, purpose: bytes, serial: int) -> Pipe:
@@ -238,7 +248,7 @@ class Network:
                 if slept > group.heartbeat_timeout / 3:
                     link.last_heard = now  # It was this process that stood still.
                 if ping and link.connection and not link.unsent:
-                    self.send(link.rank, None)
+                    self.send(link.rank, [_PING])
                 self._report_silence(group, link.rank, now - link.last_heard)
         for greeting in [g for g, (_, since) in self._parked.items() if now - since > _PARKED_SECONDS]:
             self._parked.pop(greeting)[0].close()

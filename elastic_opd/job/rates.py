@@ -1,21 +1,25 @@
 """How fast each worker is, measured from the tasks that it finished."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from elastic_opd.job.protocol.messages import Finished
 
-_MEMORY = 0.9
+_CALLS_REMEMBERED = 10
+# One hiccup, such as a pause for garbage collection, should not mark a worker for long.
+_WIDEST_RATIO = math.log(20)
 _LEAST_SECONDS = 0.5
 _LEAST_TASKS = 3
 
 
 @dataclass
 class _Record:
-    usual: float = 0.0
-    """How long its tasks would have taken at their calls' overall pace."""
-    taken: float = 0.0
+    log_speed: float = 0.0
+    """Relative to the median worker of each call."""
+    calls: int = 0
     seconds: float = 0.0
     tasks: int = 0
 
@@ -28,24 +32,29 @@ class Rates:
         self._tasks = self._seconds = 0.0
 
     def add(self, tasks: Sequence[Finished], costs: Sequence[float], workers: Sequence[str]) -> None:
-        seconds, cost = sum(task.seconds for task in tasks), sum(costs)
-        self._tasks = self._tasks * _MEMORY + len(tasks)
-        self._seconds = self._seconds * _MEMORY + seconds
-        by_worker = defaultdict(list)
+        work: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
         for task in tasks:
-            by_worker[task.worker].append(task)
+            totals = work[task.worker]
+            totals[0] += costs[task.position]
+            totals[1] += task.seconds
+            totals[2] += 1
+        memory = 1 - 1 / _CALLS_REMEMBERED
+        self._tasks = self._tasks * memory + len(tasks)
+        self._seconds = self._seconds * memory + sum(seconds for _, seconds, _ in work.values())
         self._records = {name: self._records.get(name) or _Record() for name in workers}
-        if len(by_worker) < 2 or not cost:
+        speeds = {
+            name: math.log(cost / seconds) for name, (cost, seconds, _) in work.items() if cost and seconds
+        }
+        if len(speeds) < 2:
             return
-        for name, own in by_worker.items():
+        usual = median(speeds.values())
+        for name, speed in speeds.items():
             if record := self._records.get(name):
-                taken = sum(task.seconds for task in own)
-                record.usual = (
-                    record.usual * _MEMORY + sum(costs[task.position] for task in own) * seconds / cost
-                )
-                record.taken = record.taken * _MEMORY + taken
-                record.seconds += taken
-                record.tasks += len(own)
+                record.calls += 1
+                relative = max(-_WIDEST_RATIO, min(_WIDEST_RATIO, speed - usual))
+                record.log_speed += (relative - record.log_speed) / min(record.calls, _CALLS_REMEMBERED)
+                record.seconds += work[name][1]
+                record.tasks += int(work[name][2])
 
     def table(self, workers: Sequence[str]) -> dict[str, float | None]:
         """Tasks of average cost a second; None until there is enough to go by."""
@@ -57,5 +66,5 @@ class Rates:
                 if len(workers) == 1:
                     rates[name] = pace
                 elif record and record.seconds >= _LEAST_SECONDS and record.tasks >= _LEAST_TASKS:
-                    rates[name] = pace * record.usual / record.taken
+                    rates[name] = pace * math.exp(record.log_speed)
         return rates

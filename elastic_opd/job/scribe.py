@@ -168,7 +168,7 @@ class Scribe:
                     not self._checkpoint or self._checkpoint.done()
                 ):
                     self.requests.add("checkpoint")
-            if now - self._refreshed >= REFRESH_SECONDS:
+            if now - self._refreshed >= REFRESH_SECONDS and not (self._worker.departing and run.outcome()):
                 self._refreshed = now
                 self._refresh()
                 # Nodes that left from below the minimum size, and took the job for ended.

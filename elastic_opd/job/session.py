@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from elastic_opd.channel import Group, Trouble
+from elastic_opd.channel import Group, Peer, Trouble
 from elastic_opd.errors import CallsDifferError, SettingsDifferError, TaskError
 from elastic_opd.job.network import Network
 from elastic_opd.job.protocol.leader import Leader
 from elastic_opd.job.protocol.messages import Abort, Regrouped, Roster, ToParticipant
 from elastic_opd.job.protocol.participant import Action, Participant
+from elastic_opd.job.wire import frame
 
 T = TypeVar("T")
 
@@ -37,8 +38,8 @@ class Session:
         self.observer: Observer | None = None
         self._leader: Leader | None = None
         self._speeds: Mapping[str, float] = {}
-        self.roster: tuple[str, ...] = ()
-        """The names of the workers that take part in calls, most senior first, as last agreed."""
+        self.roster: tuple[Peer, ...] = ()
+        """The workers that take part in calls, most senior first, as last agreed."""
         self._heard_roster = self._closed = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -127,7 +128,7 @@ class Session:
         assert self.group
         self.participant.receive(message)
         if isinstance(message, Roster):
-            self.roster = tuple(self.group.peers[rank].name for rank in message.ranks)
+            self.roster = tuple(self.group.peers[rank] for rank in message.ranks)
             self._heard_roster = True
             self._changed.notify_all()
         elif isinstance(message, Regrouped) and self.observer:
@@ -139,10 +140,11 @@ class Session:
         participant, leader = self.participant, self._leader
         if leader is None:
             if participant.outbox and self.group:
-                self.network.send(0, *participant.outbox)
+                self.network.send(0, map(frame, participant.outbox))
             participant.outbox = []
             return
-        remote: dict[int, list[ToParticipant]] = defaultdict(list)
+        remote: dict[int, list[memoryview]] = defaultdict(list)
+        framed: tuple[object, memoryview] | None = None
         while participant.outbox or leader.outbox:
             said, participant.outbox = participant.outbox, []
             for message in said:
@@ -152,6 +154,9 @@ class Session:
                 if rank == 0:
                     self._receive(reply)
                 else:
-                    remote[rank].append(reply)
-        for rank, messages in remote.items():
-            self.network.send(rank, *messages)
+                    # What goes to everyone is pickled once.
+                    if framed is None or framed[0] is not reply:
+                        framed = (reply, frame(reply))
+                    remote[rank].append(framed[1])
+        for rank, frames in remote.items():
+            self.network.send(rank, frames)

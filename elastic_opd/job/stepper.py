@@ -43,7 +43,7 @@ class Step:
     tasks: list[tuple[int, Finished]] = field(default_factory=list)
 
     def finish(self, worker: Worker) -> StepRecords:
-        seconds, members = time.perf_counter() - self.began, worker.members
+        seconds, members = time.perf_counter() - self.began, worker.roster_names
         # A value may not displace the run's own columns.
         reported = {f"reported_{k}" if k in _RESERVED else k: value for k, value in self.reported.items()}
         self.records.add("metrics", [{"world_size": len(members), "seconds": round(seconds, 6), **reported}])

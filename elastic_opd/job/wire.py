@@ -5,8 +5,10 @@ import select
 import socket
 import struct
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from elastic_opd import addresses
@@ -15,6 +17,7 @@ _LENGTH = struct.Struct("!Q")
 _GREETING = struct.Struct("!16s8sqq")
 GREETING_BYTES = _GREETING.size
 _READ_BYTES = 1 << 16
+_FRAMES_AT_ONCE = 64
 _PATIENCE_MS = 50
 
 
@@ -55,6 +58,12 @@ def hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def frame(message: Any) -> memoryview:
+    """A message as it travels. Many links may share one frame."""
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return memoryview(_LENGTH.pack(len(data)) + data)
+
+
 class Link:
     """Messages between a participant and its leader. It buffers instead of waiting."""
 
@@ -62,18 +71,18 @@ class Link:
         self.rank = rank
         self.connection: socket.socket | None = None
         self.last_heard = now
-        self.unsent = bytearray()
+        self.unsent: deque[memoryview] = deque()
         self._received = bytearray()
 
-    def queue(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.unsent += _LENGTH.pack(len(data))
-        self.unsent += data
-
     def flush(self) -> None:
-        if self.connection and self.unsent:
-            with suppress(BlockingIOError):
-                del self.unsent[: self.connection.send(self.unsent)]
+        if not (self.connection and self.unsent):
+            return
+        with suppress(BlockingIOError):
+            sent = self.connection.sendmsg(islice(self.unsent, _FRAMES_AT_ONCE))
+            while self.unsent and sent >= len(self.unsent[0]):
+                sent -= len(self.unsent.popleft())
+            if sent:
+                self.unsent[0] = self.unsent[0][sent:]
 
     def read(self) -> Iterator[Any]:
         assert self.connection
@@ -88,9 +97,9 @@ class Link:
             end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
             if len(self._received) < end:
                 return
-            frame = self._received[_LENGTH.size : end]
+            pickled = self._received[_LENGTH.size : end]
             del self._received[:end]
-            yield pickle.loads(frame)
+            yield pickle.loads(pickled)
 
 
 class Pipe:

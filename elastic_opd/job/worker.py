@@ -12,6 +12,7 @@ from elastic_opd.channel import (
     Depart,
     Group,
     Order,
+    Peer,
     Resharded,
     SaveCheckpoint,
     Speeds,
@@ -69,21 +70,29 @@ class Worker:
         return self.session.group.number if self.session.group else 0
 
     @property
-    def members(self) -> tuple[str, ...]:
+    def members(self) -> tuple[Peer, ...]:
         """Who takes part in calls. For a worker that does not yet, everyone, as they will be ranked."""
         group, roster = self.session.group, self.session.roster
-        if group is None:
-            return ("",)
-        if self.name in roster:
+        if group is None or group.peers[group.rank] in roster:
             return roster
-        return (*roster, *(peer.name for peer in group.peers if peer.name not in roster))
+        return tuple(dict.fromkeys((*roster, *group.peers)))
+
+    @property
+    def rank(self) -> int:
+        group = self.session.group
+        return self.members.index(group.peers[group.rank]) if group else 0
 
     @property
     def is_main(self) -> bool:
-        return self.members[0] == self.name
+        group = self.session.group
+        return group is None or (self.session.roster or group.peers)[0] == group.peers[group.rank]
+
+    @property
+    def roster_names(self) -> list[str]:
+        return [peer.name for peer in self.session.roster]
 
     def rate_table(self) -> dict[str, float | None]:
-        return self.rates.table(self.session.roster)
+        return self.rates.table(self.roster_names)
 
     def announce(self) -> None:
         if not self._announced:

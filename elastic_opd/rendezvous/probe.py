@@ -55,19 +55,14 @@ class Responder:
         self.node_id: str | None = None
         self._name = name
         self._timeout = timeout
-        self._listener, self.address = addresses.listen(host)
-        threading.Thread(target=self._accept, name="elastic-opd-responder", daemon=True).start()
+        self._acceptor = addresses.Acceptor(host, self._answer_in_thread)
+        self.address = self._acceptor.address
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self._acceptor.close()
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+    def _answer_in_thread(self, connection: socket.socket) -> None:
+        threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, suppress(OSError, ValueError):

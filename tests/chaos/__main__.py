@@ -64,7 +64,7 @@ class Soak:
         return len(self.stage.cluster.metrics())
 
     def refill(self):
-        """Start what is missing, and wait until the job has stepped again. The newcomers may still be loading."""
+        """Start what is missing, and wait until the job has stepped again. Some may still be loading."""
         missing = NODES - len(self.live())
         for _ in range(missing):
             self.stage.start(f"n{len(self.stage.nodes)}", args=("--steps", 10**6, *TOY_FLAGS))
