@@ -11,6 +11,7 @@ from elastic_opd.rendezvous.membership import Standing
 from elastic_opd.rendezvous.records import Generation, Loss
 from elastic_opd.runlog.directory import REFRESH_SECONDS, Nodes
 from elastic_opd.runlog.fence import Fence, append_event
+from elastic_opd.runlog.wording import counted
 
 _NAMES_SHOWN = 6
 _HOW = {
@@ -68,10 +69,10 @@ class Chronicle:
         if change is None:
             return
         generation, seconds = change.generation, time.monotonic() - change.since
-        size = f"{_count(len(generation.members), 'node')}, {_count(generation.world_size, 'worker')}"
+        size = f"{counted(len(generation.members), 'node')}, {counted(generation.world_size, 'worker')}"
         line = f"generation {generation.number}: {_cause(generation)}; now {size}"
         if moved is not None and not change.first:
-            line += f"; {_count(moved, 'task')} moved, regrouped in {seconds:.2f} s"
+            line += f"; {counted(moved, 'task')} moved, regrouped in {seconds:.2f} s"
             if self._speaks:
                 self._fence.event(
                     "reshard",
@@ -153,7 +154,3 @@ def _cause(generation: Generation) -> str:
 
 def _describe(loss: Loss) -> str:
     return f"{loss.name} {_HOW[loss.how]}" + (f" for {loss.silent_for:.1f} s" if loss.silent_for else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
