@@ -12,7 +12,7 @@ import pytest
 
 from tests.torchrun.nodes import documented
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # each restart starts torch anew
 
 
 def after_importing_torchrun(folder, **environment):
