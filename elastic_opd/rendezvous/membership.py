@@ -194,7 +194,7 @@ class Membership:
         ask = partial(probe, timeout=self._timeout / 2, call_back=self.node)
         answers = dict(zip(live, self._probes.map(ask, live), strict=True))
         for node, answer in answers.items():
-            if answer is None or (answer == "died" and "alive" not in answers.values()):
+            if answer in (None, "died"):  # With a live lease, a closed port may be a firewall.
                 return f"{node.name} at {node.address} and this node at {self.node.address} are cut off"
         return None
 
