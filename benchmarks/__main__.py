@@ -100,7 +100,7 @@ def _measure(name: str, bench: Bench) -> dict[str, Any]:
     start = time.monotonic()
     figures = ROWS[name][0](bench)
     seconds = time.monotonic() - start
-    print(f"{name}: took {seconds:.0f} s", *ROWS[name][1](figures), sep="\n  ", file=sys.stderr)
+    print(f"{name}: took {seconds:.0f} s", markdown(ROWS[name][1](figures)), sep="\n", file=sys.stderr)
     return {"machine": _machine(), "busy_percent": busy, "seconds": seconds, "figures": figures}
 
 

@@ -136,7 +136,11 @@ class Ours(SleepingJob):
 
 
 class Torchft(SleepingJob):
-    """Aggressive settings, but for a timeout that must outlast the longest wait in a healthy step."""
+    """Aggressive settings. `timeout` must outlast the longest wait in a healthy step.
+
+    A lost replica is dropped by a short heartbeat timeout, not by a short join timeout. With a join
+    timeout below the step time, a join can leave one replica out of every later step, in rotation.
+    """
 
     def __init__(
         self, folder: Path, workload: Workload, *, least: int = 1, timeout: float = 1, in_place: bool = False
@@ -149,8 +153,7 @@ class Torchft(SleepingJob):
             peers_bin() / "torchft_lighthouse",
             f"--bind={address}",
             f"--min_replicas={least}",
-            f"--join_timeout_ms={round(100 * timeout)}",
-            f"--heartbeat_timeout_ms={round(500 * timeout)}",
+            f"--heartbeat_timeout_ms={round(100 * timeout)}",
             "--quorum_tick_ms=10",
         ).wait_for_output("listening")
 

@@ -23,46 +23,54 @@ def measure(bench: Bench) -> dict[str, Any]:
         "torchrun": lambda folder: Torchrun(folder, workload, sizes),
     }
     kills = list(range(_FAULT_SECONDS, round(seconds), _FAULT_SECONDS))
-    commits = {}
+    runs = {}
     for name, system in systems.items():
         with system(bench.folder / name) as job:
-            commits[name] = _run(job, nodes, kills, seconds)
-    return {"commits": commits, "kills": kills, "step_seconds": _STEP_SECONDS, "seconds": seconds}
+            runs[name] = _run(job, nodes, list(kills), seconds)
+    return {"runs": runs, "kills": kills, "step_seconds": _STEP_SECONDS, "seconds": seconds}
 
 
-def _run(job: SleepingJob, nodes: int, kills: list[int], seconds: float) -> list[float]:
-    """When each step committed. The run ends with a step, so that no system loses a part of one."""
-    start = time.monotonic()
-    job.add_nodes(nodes)
-    for moment in kills:
-        time.sleep(max(0, start + moment - time.monotonic()))
-        job.take_victim().kill()
-        job.add_nodes()
-    time.sleep(max(0, start + seconds - time.monotonic()))
-    count = len(job.commits())
-    job.wait_for(lambda: len(job.commits()) > count, "a last step")
-    return [commit.time - start for commit in job.commits()[: count + 1]]
+def _run(job: SleepingJob, nodes: int, kills: list[int], seconds: float) -> dict[str, Any]:
+    """The run ends with a step, if one comes soon enough, so that no system loses a part of one."""
+    start, exits = time.monotonic(), 0
+    while (now := time.monotonic() - start) < seconds + _FAULT_SECONDS:
+        commits = [commit.time - start for commit in job.commits()]
+        if commits and commits[-1] >= seconds:
+            return {"commits": commits, "end": commits[-1], "exits": exits}
+        if kills and now >= kills[0]:
+            del kills[0]
+            job.take_victim().kill()
+        # As a scheduler would, this also replaces a node that gave up by itself.
+        for node in [node for node in job.nodes if node.popen.poll() is not None]:
+            job.nodes.remove(node)
+            exits += 1
+        job.add_nodes(nodes - len(job.nodes))
+        time.sleep(0.02)
+    return {"commits": commits, "end": now, "exits": exits}
 
 
 def lines(figures: dict[str, Any]) -> list[Line]:
     # As many nodes are up at every moment, and a step holds `step_seconds` of task time for each.
-    commits, step = figures["commits"], figures["step_seconds"]
-    whole = {name: len(times) * step / times[-1] for name, times in commits.items()}
-    later = {
-        name: (len(times) - 1) * step / (times[-1] - times[0]) if len(times) > 1 else 0
-        for name, times in commits.items()
-    }
-    peers = [name for name in commits if name != "elastic_opd"]
+    runs, step = figures["runs"], figures["step_seconds"]
+    whole, later, cells = {}, {}, {}
+    for name, run in runs.items():
+        commits, end = run["commits"], run["end"]
+        whole[name] = len(commits) * step / end
+        later[name] = (len(commits) - 1) * step / (end - commits[0]) if len(commits) > 1 else 0
+        cells[name] = f"{whole[name]:.1%}, " + (f"first step at {commits[0]:.0f} s" if commits else "no step")
+        if run["exits"]:
+            cells[name] += f", unforced exits: {run['exits']}"
+    peers = [name for name in runs if name != "elastic_opd"]
     return [
         Line(
-            f"Goodput over {figures['seconds']:g} s, start-up included (sleeping)",
-            f"{whole['elastic_opd']:.1%}",
-            stack(f"{name} {whole[name]:.1%}" for name in peers),
+            f"Goodput over {figures['seconds']:g} s, start-up included (sleeping, n=1)",
+            cells["elastic_opd"],
+            stack(f"{name} {cells[name]}" for name in peers),
             "90% or more, and above both",
             whole["elastic_opd"] >= 0.9 and all(whole["elastic_opd"] > whole[name] for name in peers),
         ),
         Line(
-            "Goodput in that run, from the first committed step",
+            "Goodput in that run, from the first step",
             f"{later['elastic_opd']:.1%}",
             stack(f"{name} {later[name]:.1%}" for name in peers),
         ),
@@ -79,10 +87,10 @@ def plot(figures: dict[str, Any], file: Path) -> None:
             moment, color="0.85", linewidth=1, label=None if number else "a node killed and replaced"
         )
     axes.plot([0, end], [0, end / figures["step_seconds"]], ":", color="0.4", label="no time lost")
-    for (name, times), color in zip(
-        figures["commits"].items(), ("#0072b2", "#e69f00", "#cc79a7"), strict=True
-    ):
-        axes.step([0, *times], range(len(times) + 1), where="post", color=color, linewidth=2, label=name)
+    for (name, run), color in zip(figures["runs"].items(), ("#0072b2", "#e69f00", "#cc79a7"), strict=True):
+        count = len(run["commits"])
+        times, steps = [0, *run["commits"], run["end"]], [*range(count + 1), count]
+        axes.step(times, steps, where="post", color=color, linewidth=2, label=name)
     axes.set(xlim=(0, end), ylim=(0, None), xlabel="seconds since launch", ylabel="committed steps")
     axes.set_title("Progress under the same faults (sleeping tasks)", loc="left")
     axes.spines[["top", "right"]].set_visible(False)

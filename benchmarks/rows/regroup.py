@@ -103,7 +103,7 @@ def _measure(bench: Bench, size: int) -> dict[str, list[float]]:
     figures: dict[str, list[float]] = {"join": [], "death": [], "requests": []}
     with ExitStack() as cleanup:
         etcd = cleanup.enter_context(EtcdCluster(bench.folder / str(size)))
-        requests = partial(etcd.members[0].metric, "grpc_server_msg_received_total")
+        requests = partial(_requests, etcd)
         hosts = [Host(cleanup) for _ in range(_HOSTS)]
         names = [f"node{index}" for index in range(size - 1)]
         for index, host in enumerate(hosts):
@@ -130,6 +130,12 @@ def _measure(bench: Bench, size: int) -> dict[str, list[float]]:
     return figures
 
 
+def _requests(etcd: EtcdCluster) -> float:
+    """Not lease renewals, which follow the clock and not the change."""
+    methods = ("Range", "Put", "DeleteRange", "Txn", "LeaseGrant", "LeaseRevoke", "Watch")
+    return sum(etcd.members[0].metric(f'grpc_server_msg_received_total{{grpc_method="{m}"') for m in methods)
+
+
 def _on_all(hosts: list[Host], *call: Any) -> list[Any]:
     return [answer.result() for answer in [host.call(*call) for host in hosts]]
 
@@ -147,7 +153,7 @@ def lines(figures: dict[str, Any]) -> list[Line]:
     ]
     per_client = {size: median(at_size["requests"]) / int(size) for size, at_size in figures.items()}
     requests = Line(
-        "Requests to etcd during one change, lease renewals included",
+        "Requests to etcd for one change, besides each client's lease renewals",
         stack(f"{size}: {spread(at_size['requests'], digits=0)}" for size, at_size in figures.items()),
         target="linear in the clients",
         met=per_client[most] <= per_client[least],

@@ -18,7 +18,7 @@ from benchmarks.workers.workload import Workload
 from elastic_opd.settings import LaunchSettings
 from tests.etcd_server import EtcdCluster
 
-_NODES, _STEP_SECONDS, _TASKS = 4, 0.1, 12
+_STEP_SECONDS, _TASKS = 0.1, 12
 _SETTLED = 8
 _OURS, _PEERS = ("embedded", "etcd"), ("torchft", "torchrun")
 # A stall is measured no finer than this, so no ratio divides by less.
@@ -36,7 +36,8 @@ def stall(job: SleepingJob, change: Callable[[], object], settled: int) -> float
 
 
 def measure(bench: Bench) -> dict[str, Any]:
-    workload = Workload(_TASKS, _STEP_SECONDS * _NODES / _TASKS)
+    nodes = 2 if bench.smoke else 4
+    workload = Workload(_TASKS, _STEP_SECONDS * nodes / _TASKS)
     faults = ["SIGKILL", "SIGTERM"] * bench.repeats + ["freeze"] * math.ceil(bench.repeats / 3)
     with ExitStack() as cleanup:
         etcd = cleanup.enter_context(EtcdCluster(bench.folder / "etcd-server"))
@@ -45,11 +46,13 @@ def measure(bench: Bench) -> dict[str, Any]:
             "embedded": cleanup.enter_context(Ours(bench.folder / "embedded", workload)),
             "etcd": cleanup.enter_context(Ours(bench.folder / "etcd", workload, *on_etcd)),
             "torchft": cleanup.enter_context(Torchft(bench.folder / "torchft", workload)),
-            "torchrun": cleanup.enter_context(Torchrun(bench.folder / "torchrun", workload, "3:4")),
+            "torchrun": cleanup.enter_context(
+                Torchrun(bench.folder / "torchrun", workload, f"{nodes - 1}:{nodes}")
+            ),
         }
         stalls = {name: {kind: [] for kind in (*faults, "join")} for name in jobs}
         for job in jobs.values():
-            job.add_nodes(_NODES)
+            job.add_nodes(nodes)
             job.settle(_SETTLED)
         failures = {}
         for number, fault in enumerate(faults):
