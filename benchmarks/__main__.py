@@ -85,7 +85,7 @@ def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     rows = f"measure only these rows, or none: {', '.join(ROWS)}"
     parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS), metavar="ROW", help=rows)
-    parser.add_argument("--repeats", type=int, default=3, help="scales the samples of a row (default 3)")
+    parser.add_argument("--repeats", type=int, default=2, help="scales the samples of a row (default 2)")
     parser.add_argument("--goodput-seconds", type=int, default=120, help="for each system (default 120)")
     parser.add_argument("--smoke", action="store_true", help="run at the smallest sizes, and publish nothing")
     flags = parser.parse_args()

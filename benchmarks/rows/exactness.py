@@ -24,7 +24,7 @@ def measure(bench: Bench) -> dict[str, Any]:
             trainers,
             prompts=_TASKS * task_size,
             new_tokens=new_tokens,
-            steps=max(1, bench.repeats - 1),
+            steps=bench.repeats,
         )
     return figures
 

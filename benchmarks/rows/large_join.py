@@ -27,7 +27,7 @@ def measure(bench: Bench) -> dict[str, Any]:
             job.wait_for(job.commits, "a first step")
         stalls: dict[str, list[float]] = {name: [] for name in jobs}
         peaks = dict.fromkeys(jobs, 0)
-        for _ in range(max(1, bench.repeats - 1)):
+        for _ in range(bench.repeats):
             for name, job in jobs.items():
                 job.wait_for(lambda job=job: job.commits()[-1].size == 2, "a step of 2 workers")
                 stalls[name].append(stall(job, job.add_nodes, 2))
