@@ -1,9 +1,11 @@
 """From rows to token ids, once: the student samples and the teacher scores the very same ids."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import jinja2
 import xxhash
@@ -17,6 +19,7 @@ CHECKED_PROMPTS = 2048
 """How many prompts are encoded at the start, to find trouble before any step."""
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 """Some templates print today's date. The real one would make the weights depend on the clock."""
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,11 @@ class Encoder:
             completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1]
         )
 
+    @cached_property
+    def _template(self) -> str:
+        template = self.tokenizer.get_chat_template()
+        return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
+
     def _chat_ids(self, row: Row, *, marker: bool) -> list[int]:
         if not self.tokenizer.chat_template:
             raise ValueError(
@@ -112,7 +120,7 @@ class Encoder:
             messages = [{"role": "system", "content": self._settings.system_prompt}, *messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=marker, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
+                messages, add_generation_prompt=marker, tokenize=False, chat_template=self._template
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"is refused by the chat template: {' '.join(str(error).split())}") from error

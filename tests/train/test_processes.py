@@ -153,7 +153,7 @@ def test_one_tasks_non_finite_gradient_skips_the_step_on_every_worker(cluster, t
 def test_bad_input_gives_one_line_and_status_2_with_no_restart(cluster, tmp_path):
     pair = save_pair(tmp_path)
     (pair.teacher / "model.safetensors").write_bytes(b"cut short")
-    node = cluster.node("train", *pair.flags)
+    node = cluster.node("train", *pair.flags, "--nproc-per-node", "2")
 
     assert node.wait() == 2
     [line] = node.output.splitlines()
