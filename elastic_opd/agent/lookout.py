@@ -42,6 +42,8 @@ class Lookout:
         self._post, self._settings, self._duties = post, post.settings, duties
         self._crew, self._chronicle, self._clock = crew, chronicle, clock
         self._since: dict[str, float] = {}
+        self._standstill: tuple[int, int | None] = (0, None)
+        self._relinked_at = -math.inf
         self._speeds: Mapping[str, float] = {}
 
     def ending(self) -> Verdict | None:
@@ -75,6 +77,9 @@ class Lookout:
         grace = settings.task_timeout if self._crew.holds_state else GRACE_SECONDS
         if self.lasted("waiting", bool(reason)) >= settings.join_timeout:
             cause = f"gave up after {settings.join_timeout:g} s (join_timeout) of {reason}"
+            return Verdict(ExitStatus.FAILED, cause, save=True, state="failed", grace=grace)
+        if self.lasted("relinking", self._is_relinking(standing.generation)) >= settings.join_timeout:
+            cause = "the agents reach each other, but their workers cannot; open every TCP port between nodes"
             return Verdict(ExitStatus.FAILED, cause, save=True, state="failed", grace=grace)
         if standing.short_of is not None and self._post.run.request_file("stop").exists():
             if not self._crew.generation:
@@ -138,6 +143,15 @@ class Lookout:
             self._since.pop(condition, None)
             return -1.0
         return self._clock.now - self._since.setdefault(condition, self._clock.now)
+
+    def _is_relinking(self, generation: Generation) -> bool:
+        """Whether generations keep being formed for fresh links alone, while the job stands still."""
+        before, self._standstill = self._standstill, (generation.number, self.progress().step)
+        if before[1] != self._standstill[1] or generation.losses or generation.joined:
+            self._relinked_at = -math.inf
+        elif before[0] != generation.number:
+            self._relinked_at = self._clock.now
+        return self._clock.now - self._relinked_at < 4 * self._settings.heartbeat_timeout
 
     def _waiting_for(self, standing: Standing) -> str | None:
         if standing.short_of is None:

@@ -9,8 +9,8 @@ import psutil
 from elastic_opd.channel import WorkerProgress
 
 STRAGGLER_SHARE = 0.8
-# A download, a load or an export moves at least this much between looks. A loop that only logs does not.
-_WORKING_BYTES = 1 << 20
+# A download, a load or an export moves at least this much in this time. A loop that only logs does not.
+_WORKING_BYTES, _WORKING_SECONDS = 1 << 19, 5.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Vitals:
     def __init__(self, pid: int, now: float) -> None:
         self.pid = pid
         self.progress: WorkerProgress | None = None
-        self.heard_at = self.moved_at = now
+        self.heard_at = self.moved_at = self._counted_at = now
         self._bytes = 0
 
     def note(self, progress: WorkerProgress, now: float) -> None:
@@ -59,7 +59,9 @@ class Vitals:
             counters = psutil.Process(self.pid).io_counters()
             moved = counters.read_chars + counters.write_chars
             if moved - self._bytes >= _WORKING_BYTES:
-                self._bytes, self.moved_at = moved, now
+                self.moved_at = now
+            if self.moved_at == now or now - self._counted_at >= _WORKING_SECONDS:
+                self._bytes, self._counted_at = moved, now
 
     def is_frozen(self) -> bool:
         try:

@@ -134,6 +134,8 @@ class Shift:
                 self._post.signals.append(signal.SIGTERM)
             case Ended() if not self._verdict:
                 self._note_ending(message)
+            case Ended() if message.how == "bad input" and crew.ended and crew.ended.how == "done":
+                self._verdict, crew.ended = Verdict(ExitStatus.BAD_INPUT, message.cause), message
             case None:
                 del crew.channels[channel]
                 crew.addresses.pop(rank, None)
@@ -217,7 +219,7 @@ class Shift:
         if ended.how in ("done", "stopped"):
             if self._membership:
                 self._membership.stop_proposing()
-            step = ended.step if self._crew.generation else None
+            step = ended.step if self._crew.generation and ended.how == "done" else None
             verdict = Verdict(
                 ExitStatus.DONE, ended.cause, finished_at=step, grace=self._settings.task_timeout
             )
@@ -229,7 +231,7 @@ class Shift:
         self._withdraw()
         if ended.how == "start over":
             self._look_at_claims()
-            return self._end(Verdict(None, ended.cause))
+            return self._end(Verdict(None, ended.cause, fault=not self._crew.generation))
         status = ExitStatus.FAILED if ended.how == "failed" else ExitStatus.BAD_INPUT
         if ended.how == "refused" and anyone_answers(self._post.store, self._settings.heartbeat_timeout):
             status = ExitStatus.TURNED_AWAY
@@ -243,7 +245,9 @@ class Shift:
         if self._verdict or (code == 0 and len(codes) < self._crew.size and not self._crew.channels):
             return
         if code in (ExitStatus.DONE, ExitStatus.BAD_INPUT):
-            self._retire(Verdict(ExitStatus(code), ""))
+            early = code == ExitStatus.DONE and self._crew.attached
+            cause = f"worker {self._post.name}/{rank} exited before the job was done" if early else ""
+            self._retire(Verdict(ExitStatus(code), cause))
         elif code < 0:
             self._fail(f"worker {self._post.name}/{rank} was killed by {signal.Signals(-code).name}")
         else:

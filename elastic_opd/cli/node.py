@@ -1,6 +1,7 @@
 """`train`, `generate` and `run`: check what can be checked at once, then run one node."""
 
 import argparse
+import gc
 import os
 import runpy
 import sys
@@ -89,8 +90,12 @@ def _launch(values: Mapping[str, Any], **worker: Any) -> int:
     if os.environ.get("PET_MASTER_ADDR") and settings.rdzv_backend == "embedded" and settings.min_nodes > 1:
         log.warning("PET_MASTER_ADDR is not used; nodes on other machines can join only through etcd")
 
+    # Workers wait for this import, and a fifth of it is the collector walking objects that all stay.
+    gc.disable()
     from elastic_opd import launch
 
+    gc.freeze()
+    gc.enable()
     return launch(settings)
 
 

@@ -27,8 +27,8 @@ class GradientSum:
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor], task_count: int, scale_bits: int | None) -> None:
-        if bad := next((p for p in parameters if not p.is_floating_point()), None):
-            raise TypeError(f"accumulate sums real floating-point gradients, but a parameter is {bad.dtype}")
+        if bad := next((p.dtype for p in parameters if not p.is_floating_point()), None):
+            raise TypeError(f"accumulate sums real floating-point gradients, but a parameter is {bad}")
         self._parameters = parameters
         self._task_count = task_count
         self._scale = None if scale_bits is None else 2.0**scale_bits

@@ -46,9 +46,11 @@ class Admission:
                 self._worker.report_progress()
                 return position
 
-    def compare_and_admit(self, where: str, knock: Knock | None, position: Position) -> int:
+    def compare_and_admit(
+        self, where: str, knock: Knock | None, position: Position, state: State | None = None
+    ) -> int:
         """Check that the replicas agree, then admit whoever is knocking. Returns the generation."""
-        state = self._replica.encode()
+        state = state or self._replica.encode()
         mine = fingerprint(state)
         result = self._worker.gather(
             f"the comparison {where}", (self._worker.name, mine), knock=knock, admits=True

@@ -1,6 +1,6 @@
 """A script's course through a job: before the loop, in it, after it, and out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
@@ -29,6 +29,27 @@ from elastic_opd.log import log
 from elastic_opd.runlog.directory import Outcome, RunDirectory
 from elastic_opd.runlog.fence import SupersededError
 from elastic_opd.runlog.writer import StepRecords
+
+_ONE_LOOP = "a job has one steps() loop, and it has been started already"
+
+
+class _Steps:
+    """Gives its generator away to the `for`, so that a break closes it even if this object lives on."""
+
+    def __init__(self, steps: Iterator[int]) -> None:
+        self._steps: Iterator[int] | None = steps
+
+    def __iter__(self) -> Iterator[int]:
+        steps, self._steps = self._remaining(), None
+        return steps
+
+    def __next__(self) -> int:
+        return next(self._remaining())
+
+    def _remaining(self) -> Iterator[int]:
+        if self._steps is None:
+            raise CallsDifferError(_ONE_LOOP)
+        return self._steps
 
 
 class Course:
@@ -73,11 +94,11 @@ class Course:
         self.worker.activity = "the code before the loop"
         seed_all(self.options.seed, "before")
 
-    def start_loop(self, count: int) -> Iterator[int]:
+    def start_loop(self, count: int) -> Iterable[int]:
         if self.phase != "before" or self._steps is not None:
-            raise CallsDifferError("a job has one steps() loop, and it has been started already")
+            raise CallsDifferError(_ONE_LOOP)
         self._steps = self._scribe.steps = count
-        return self._loop(count)
+        return _Steps(self._loop(count))
 
     def next_call(self) -> tuple[int, str]:
         """The next call's index, and its place in words."""
@@ -132,7 +153,7 @@ class Course:
                 # A break or an exception. Only what comes next tells which, so the others hear of it then.
                 if self.phase == "loop":
                     self._leave_loop()
-                    if self.worker.is_main and not self.worker.departing:
+                    if not self.worker.departing:
                         self._at_break = snapshot(self.replica.encode())
                 raise
             self._scribe.add(self.step.finish(self.worker))

@@ -16,7 +16,7 @@ from typing import Any
 
 from elastic_opd.channel import Depart, Signalled
 from elastic_opd.errors import ExitStatus
-from elastic_opd.job.replica import Glance, Replica
+from elastic_opd.job.replica import Glance, Replica, State
 from elastic_opd.job.scribe import Scribe, cannot_save
 from elastic_opd.job.transfer import Position
 from elastic_opd.job.worker import Worker
@@ -38,6 +38,8 @@ _UNWIND_SECONDS = 5.0
 class SafePoint:
     position: Position
     glance: Glance
+    snapshot: State | None
+    """The state at that point, if the script has run on since."""
 
 
 class Departure:
@@ -62,9 +64,9 @@ class Departure:
                 target=self._depart, args=(order,), name="elastic-opd-depart", daemon=True
             ).start()
 
-    def pass_safe_point(self, position: Position) -> None:
+    def pass_safe_point(self, position: Position, snapshot: State | None = None) -> None:
         """The state is whole. A worker that is departing goes no further."""
-        self.safe_point = SafePoint(position, self._replica.glance())
+        self.safe_point = SafePoint(position, self._replica.glance(), snapshot)
         if self._order:
             with self._worker.holding_still():
                 self._closed.wait()
@@ -111,7 +113,7 @@ class Departure:
                 point = self.safe_point
                 if worker.in_call and point and self._replica.glance().untouched_since(point.glance):
                     worker.saving = True
-                    self._write_once(point.position, order.cause)
+                    self._write_once(point.snapshot or self._replica.encode(), point.position, order.cause)
                     break
             broken = worker.broken_since
             if worker.in_call and broken and time.monotonic() - broken > _HOPELESS_SECONDS:
@@ -128,14 +130,14 @@ class Departure:
                 Outcome(state=order.state, cause=order.cause, step=saved, steps=self._scribe.steps)
             )
 
-    def _write_once(self, position: Position, cause: str) -> None:
+    def _write_once(self, state: State, position: Position, cause: str) -> None:
         """All holders may be leaving at once. One writes, and the rest stay until it has."""
         sign = self._worker.fence.folder().with_name(f"saving-{position.step}")
         if self._wait_for_turn(sign, position.step):
             written = threading.Event()
             threading.Thread(target=_keep_touching, args=(sign, written), daemon=True).start()
             try:
-                self._scribe.save(self._replica.encode(), position, cause)
+                self._scribe.save(state, position, cause)
             finally:
                 written.set()
                 sign.unlink(missing_ok=True)

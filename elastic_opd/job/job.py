@@ -4,8 +4,9 @@ import json
 import operator
 import pickle
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
@@ -56,7 +57,7 @@ class Job:
     def run_dir(self) -> Path:
         return self._course.run.path
 
-    def steps(self, count: int) -> Iterator[int]:
+    def steps(self, count: int) -> Iterable[int]:
         """Like `range(count)`, from wherever the job is. Its end, or a break by all, writes a checkpoint.
 
         If the run is already done and `count` asks for no more, the process exits with status 0.
@@ -95,6 +96,8 @@ class Job:
         unique = {id(p): p for p in ([parameters] if isinstance(parameters, torch.Tensor) else parameters)}
         if not unique:
             raise InputError("accumulate was given no parameters; a generator of them can be used only once")
+        for parameter in unique.values():
+            parameter.grad = None  # Also of one that was frozen since: a newcomer would not have its old one.
         return self._run_tasks(tasks, function, costs, [p for p in unique.values() if p.requires_grad])
 
     def broadcast(self, data: Value) -> Value:
@@ -135,10 +138,12 @@ class Job:
     def publish(self, name: str) -> AbstractContextManager[Path]:
         """A path at which to write a file or folder. On a clean exit it becomes `run_dir / name`, whole.
 
-        A worker that was dropped meanwhile publishes nothing.
+        A worker that was dropped meanwhile, or that came after the end, publishes nothing.
         """
         if not Path(name).parts or Path(name).is_absolute() or ".." in Path(name).parts:
             raise InputError(f"publish takes a name inside the run directory, not {name!r}")
+        if not self._worker.fence.claim:
+            return _nowhere(Path(name).name)
         return self._worker.fence.publish(self._course.run.path / name)
 
     def heartbeat(self) -> None:
@@ -151,8 +156,9 @@ class Job:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        exits_cleanly = isinstance(error, SystemExit) and not error.code and not self._worker.departing
         try:
-            if error is None:
+            if error is None or (exits_cleanly and self._course.phase == "after"):
                 self._course.finish()
         except BaseException as late:
             error = late
@@ -215,3 +221,9 @@ class Job:
         if course.phase == "before" and kind == "map":
             course.prelude.keep(index, signature, values)
         return values
+
+
+@contextmanager
+def _nowhere(name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, name)

@@ -20,7 +20,7 @@ from elastic_opd.channel import (
     Report,
     Signalled,
 )
-from elastic_opd.errors import ExitStatus, JobError
+from elastic_opd.errors import ExitStatus, InputError, JobError
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.runlog.fence import claimed_generation
 
@@ -28,6 +28,9 @@ Obey = Callable[[Order], None]
 
 HEARTBEAT_TIMEOUT = 10.0
 """Where there is no agent to set it."""
+
+
+_attached: set[str] = set()
 
 
 class Launcher(ABC):
@@ -75,6 +78,11 @@ class Agent(Launcher):
 
     def __init__(self, obey: Obey, setting: str) -> None:
         super().__init__(obey)
+        if setting in _attached:
+            raise InputError(
+                "under an agent a script calls join once; run a second job with a second command"
+            )
+        _attached.add(setting)
         self.node_id, self.host, address, _ = setting.split()
         self._closed = False
         try:

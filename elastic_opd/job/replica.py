@@ -58,6 +58,9 @@ class Replica:
                 raise InputError(
                     f"state[{name!r}] needs a text name, and both state_dict and load_state_dict"
                 )
+            if isinstance(entry, torch.amp.GradScaler) and entry.is_enabled():
+                # It makes its tensors in the first scale(), which a worker that gets no task never calls.
+                entry.scale(torch.zeros((), device=entry._device))
         self._entries = dict(state)
         self.spoiled = False
         """Whether it holds part of a copy, and so is neither fresh nor anyone's state."""

@@ -108,9 +108,9 @@ class Stepper:
         """The loop is over. `state` is a snapshot from the moment of a break, if there is one."""
         position = replace(self._scribe.position, ended=steps)
         self._worker.activity = "the last checkpoint"
-        self._departure.pass_safe_point(position)
+        self._departure.pass_safe_point(position, state)
         self._worker.gather(f"the end of the loop after {position.step} steps")
-        self._admission.compare_and_admit(f"after step {position.step - 1}", None, position)
+        self._admission.compare_and_admit(f"after step {position.step - 1}", None, position, state)
         self._save_now(position, state, "the loop ended")
 
     def conclude(self, outcome: Outcome) -> None:

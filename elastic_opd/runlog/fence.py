@@ -117,6 +117,7 @@ class Fence:
         try:
             scratch.mkdir()
             yield scratch / target.name
+            (scratch / target.name).lstat()  # If nothing was written, the old one stays.
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.is_dir():
                 target.rename(scratch / f"old-{target.name}")

@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from elastic_opd.agent.progress import speeds_by_rate, stragglers
+from elastic_opd.agent.progress import Vitals, speeds_by_rate, stragglers
 from elastic_opd.job.protocol.messages import Finished
 from elastic_opd.job.rates import Rates
 
@@ -21,6 +23,18 @@ def test_a_stalled_worker_keeps_a_chance_and_an_unknown_one_counts_as_average():
         "b": 0.5,
         "stalled": 0.01,
     }
+
+
+def test_heavy_file_traffic_is_progress_and_a_trickle_is_not(tmp_path):
+    vitals = Vitals(os.getpid(), 0)
+    vitals.look(0)
+    for now in range(10, 200, 10):
+        (tmp_path / "log").write_bytes(bytes(100_000))
+        vitals.look(now)
+    assert vitals.moved_at == 0
+    (tmp_path / "download").write_bytes(bytes(1_000_000))
+    vitals.look(200)
+    assert vitals.moved_at == 200
 
 
 def test_rates_compare_workers_by_cost_and_are_not_swayed_by_one_long_lone_task():

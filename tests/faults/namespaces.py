@@ -56,6 +56,13 @@ class Hosts:
         }}\n"""
         _run(*self.inside(name), "nft", "-f", "-", input=rules)
 
+    def refuse(self, name, port):
+        """Refuse connections to one port of a host, and cut those that are open."""
+        rules = f"""table ip firewall {{
+            chain in {{ type filter hook input priority 0; tcp dport {port} reject with tcp reset; }}
+        }}\n"""
+        _run(*self.inside(name), "nft", "-f", "-", input=rules)
+
     def heal(self, name):
         _run(*self.inside(name), "nft", "flush", "ruleset")
 

@@ -1,3 +1,6 @@
+import re
+import subprocess
+
 import pytest
 
 from tests.etcd_server import find_etcd
@@ -61,3 +64,15 @@ def test_a_lone_node_that_is_cut_off_steps_on_until_another_claims_the_run_direc
     stage.finish("b", "a")
     later = [row for row in stage.cluster.run.rows("timeline") if row["step"] >= resume["step"]]
     assert {worker for row in later for worker in row["workers"]} == {"b/0"}
+
+
+def test_a_firewall_between_workers_alone_ends_the_job_by_a_deadline(stage, hosts):
+    for name in "ab":
+        stage.start(name, "--rdzv-conf", "join_timeout=5", prefix=hosts.inside(name))
+    first, _ = stage.admit(*"ab", world_size=2)
+    listeners = subprocess.check_output([*hosts.inside(first), "ss", "-Hltnp"], text=True)
+    [port] = re.findall(rf":(\d+) .*pid={stage.nodes[first].workers[0].pid},", listeners)
+    hosts.refuse(first, port)
+    assert [stage.nodes[name].wait() for name in "ab"] == [1, 1]
+    assert all("their workers cannot" in stage.nodes[name].output for name in "ab")
+    assert stage.cluster.run.checkpoint_steps() == [stage.gate]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 import elastic_opd
 from elastic_opd import CallsDifferError, InputError, StateChangedError, TaskError, join
@@ -186,6 +187,49 @@ def test_reports_and_records_are_strict_json(tmp_path):
         "note": "line\nbreak",
     }
     assert list(RunDirectory(tmp_path).rows("notes")) == [{"step": 1, "value": 1}]
+
+
+def test_a_parameter_that_is_frozen_later_loses_its_old_gradient(tmp_path, model):
+    with join({"model": model}, run_dir=tmp_path) as job:
+        for step in job.steps(2):
+            model.bias.requires_grad_(step == 0)
+            job.accumulate([1], lambda _: model(torch.ones(2)).sum().backward(), model.parameters())
+    assert model.bias.grad is None and model.weight.grad is not None
+
+
+def test_a_grad_scaler_steps_on_a_worker_that_ran_no_task(tmp_path, model):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu", init_scale=4)
+    before = model.bias.item()
+    with join({"scaler": scaler}, run_dir=tmp_path):
+        model.bias.grad = torch.tensor([4.0])
+        scaler.step(optimizer)
+    assert model.bias.item() == pytest.approx(before - 1)
+
+
+def test_a_break_is_seen_through_a_progress_bar_and_what_follows_stays_out_of_the_checkpoint(tmp_path, model):
+    weights = model.weight.tolist()
+    with join({"model": model}, run_dir=tmp_path) as job:
+        bar = tqdm(job.steps(5), disable=True)
+        for _ in bar:
+            job.report(loss=1)
+            break
+        job.report(loss=2)
+        model.weight.data.zero_()
+    assert [row["loss"] for row in RunDirectory(tmp_path).rows("metrics")] == [1]
+    with join({"model": model}, run_dir=tmp_path) as job:
+        assert next(job.steps(6)) == 1
+        assert model.weight.tolist() == weights
+
+
+def test_a_clean_exit_after_the_loop_signals_done_and_a_late_worker_publishes_nothing(tmp_path):
+    for text in ("first", "late"):
+        with pytest.raises(SystemExit), join({}, run_dir=tmp_path) as job:
+            with job.publish("notes") as draft:
+                draft.write_text(text)
+            list(job.steps(1))
+            sys.exit(0)
+        assert RunDirectory(tmp_path).outcome().state == "done"
+        assert (tmp_path / "notes").read_text() == "first"
 
 
 def test_a_buffer_that_a_task_changed_is_named(tmp_path):

@@ -42,6 +42,13 @@ def test_a_node_that_never_wrote_cannot_start_to_after_its_drop(tmp_path):
         member(tmp_path, "a", 1, "ab").folder()
 
 
+def test_publishing_nothing_keeps_what_was_there(tmp_path):
+    (tmp_path / "final").mkdir()
+    with pytest.raises(FileNotFoundError), member(tmp_path, "a", 1, "a").publish(tmp_path / "final"):
+        pass
+    assert (tmp_path / "final").is_dir()
+
+
 def test_a_members_write_outlives_a_change_of_generation(tmp_path):
     with member(tmp_path, "a", 1, "a").publish(tmp_path / "final") as draft:
         draft.write_text("slow")
