@@ -6,9 +6,10 @@ Integer addition is associative, so every assignment of tasks to workers gives t
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 AllReduce = Callable[[torch.Tensor], None]
@@ -18,6 +19,18 @@ AllReduce = Callable[[torch.Tensor], None]
 _CPU_CHUNK = 1 << 16
 _GPU_CHUNK = 1 << 24
 _CPU_BUCKET = 1 << 19
+_HUGE_BYTES = 1 << 22
+
+
+def _empty(length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = length * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_BYTES:
+        return torch.empty(length, dtype=dtype, device=device)
+    # NumPy asks for huge pages and torch does not, and faulting in small ones costs more than the sum.
+    # Aligned as torch aligns, because a kernel's rounding may follow the address.
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start + size]).view(dtype)
 
 
 class GradientSum:
@@ -98,11 +111,9 @@ class GradientSum:
     def _add(self, index: int, gradient: torch.Tensor) -> None:
         first = index not in self._sums
         if first:
-            self._sums[index] = torch.empty(gradient.numel(), dtype=self._dtype, device=self._device)
+            self._sums[index] = _empty(gradient.numel(), self._dtype, self._device)
         wide = torch.promote_types(gradient.dtype, torch.float32)
-        for part, total in zip(
-            gradient.split(self._chunk), self._sums[index].split(self._chunk), strict=True
-        ):
+        for part, total in self._chunks(gradient, self._sums[index]):
             if self._scale is not None:
                 part = (part.to(wide) * self._scale).round_()
             if first:
@@ -110,11 +121,16 @@ class GradientSum:
             else:
                 total.add_(part.to(total))
 
+    def _chunks(self, *vectors: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
+        if len(vectors[0]) <= self._chunk:
+            return [vectors]
+        return zip(*(vector.split(self._chunk) for vector in vectors), strict=True)
+
     def _totals_alone(self) -> dict[int, torch.Tensor]:
         totals = dict(self._only)
         if self._scale is not None:
             for gradient in totals.values():
-                for part in gradient.split(self._chunk):
+                for (part,) in self._chunks(gradient):
                     # The same bits as through integers, which have no negative zero.
                     part.mul_(self._scale).round_().div_(self._scale).add_(0.0)
         for index, values in self._sums.items():
@@ -156,13 +172,13 @@ class GradientSum:
 
     def _new_total(self, index: int) -> torch.Tensor:
         parameter = self._parameters[index]
-        return torch.empty(parameter.numel(), dtype=parameter.dtype, device=parameter.device)
+        return _empty(parameter.numel(), parameter.dtype, parameter.device)
 
     def _to_floats(self, values: torch.Tensor, total: torch.Tensor) -> None:
         if self._scale is None:
             total.copy_(values)
             return
-        for part, result in zip(values.split(self._chunk), total.split(self._chunk), strict=True):
+        for part, result in self._chunks(values, total):
             if result.dtype.itemsize >= 4:
                 result.copy_(part).div_(self._scale)
             else:

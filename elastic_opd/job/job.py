@@ -15,8 +15,9 @@ import torch
 
 from elastic_opd.distributed.current import pack_broadcast, set_current_job, unpack_broadcast
 from elastic_opd.distributed.exact import GradientSum
-from elastic_opd.errors import CallsDifferError, InputError, StateChangedError
+from elastic_opd.errors import CallsDifferError, InputError
 from elastic_opd.job.course import Course
+from elastic_opd.job.guard import StateGuard
 from elastic_opd.job.protocol.messages import Call
 from elastic_opd.job.seeding import generators_restored
 from elastic_opd.job.tasks import Tasks
@@ -33,6 +34,7 @@ class Job:
 
     def __init__(self, course: Course) -> None:
         self._course, self._worker = course, course.worker
+        self._guard = StateGuard(course.replica)
         self._in_tasks = False
         set_current_job(self)
 
@@ -196,7 +198,7 @@ class Job:
         elif not worker.holds_state and course.prelude.has(index):
             return list(course.prelude.replay(index, signature))
         # After the loop nothing depends on the state any more, so an export may merge or move it.
-        before = course.replica.glance() if course.phase != "after" else None
+        before = self._guard.look() if course.phase != "after" else None
         activity, worker.activity, self._in_tasks = worker.activity, call, True
         try:
             with generators_restored():
@@ -208,12 +210,8 @@ class Job:
                     finished = tasks.run_alone(signature)
         finally:
             worker.activity, self._in_tasks = activity, False
-        if before and tasks.ran_any and (changed := course.replica.glance().changed_since(before)):
-            raise StateChangedError(
-                f"a task of {call} changed {changed}, so the weights would depend on who ran it. Tasks must "
-                "leave the state alone: put BatchNorm layers in eval mode, or use a norm that keeps no "
-                "running statistics"
-            )
+        if before and tasks.ran_any:
+            self._guard.check(before, call)
         worker.rates.add(finished, tasks.costs, worker.roster_names)
         if course.step:
             course.step.tasks += ((index, task._replace(result=b"")) for task in finished)

@@ -20,6 +20,8 @@ from elastic_opd.runlog.sinks import Sinks, open_sinks
 from elastic_opd.runlog.writer import RecordWriter, StepRecords
 
 _POLL_SECONDS = 0.1
+# The records of very quick steps are written several at a time.
+_BATCH_SECONDS = 0.03
 
 
 class Scribe:
@@ -144,6 +146,7 @@ class Scribe:
             try:
                 self._tend()
                 self._complaint = None
+                time.sleep(_BATCH_SECONDS)
             except SupersededError as error:
                 return self._worker.session.on_crash(StartOverError(str(error)))
             except OSError as error:

@@ -52,6 +52,7 @@ def small_buckets():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exact, "_CPU_BUCKET", 13)
         patch.setattr(exact, "_CPU_CHUNK", 7)
+        patch.setattr(exact, "_HUGE_BYTES", 100)
         yield
 
 
