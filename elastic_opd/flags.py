@@ -88,6 +88,10 @@ class FlagParser(argparse.ArgumentParser):
             self.error(f"unexpected argument {name!r}")
         flags = vars(namespace)
         file = _read_config(flags.pop("config"), self._fields) if "config" in flags else {}
+        for name in flags.keys() & self._fields.keys():
+            # Of two settings that exclude each other, too, the flag wins over the file.
+            if isinstance(extra := self._fields[name].json_schema_extra, dict):
+                file.pop(str(extra.get("replaces")), None)
         return {**file, **environment, **flags}
 
     def error(self, message: str) -> NoReturn:

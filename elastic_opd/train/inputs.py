@@ -1,6 +1,7 @@
 """Everything that a distillation reads but weights, checked before the slow part of start-up."""
 
 from elastic_opd.errors import InputError
+from elastic_opd.flags import flag
 from elastic_opd.runlog.sinks import check_sinks
 from elastic_opd.train.encoding import CHECKED_PROMPTS, Encoder, Prompt, PromptSet
 from elastic_opd.train.loading import ModelFiles, find_device
@@ -48,6 +49,14 @@ class Inputs:
                 "--loss sampled-token estimates the reverse KL only with --temperature equal to "
                 "--loss-temperature, --top-p 1 and --data-share 0"
             )
+        for name, needed, has_it in (
+            ("top_k", "--loss top-k (it is no sampling flag)", settings.loss == "top-k"),
+            ("beta", "--loss jsd", settings.loss == "jsd"),
+            ("lora_alpha", "--lora-rank", settings.lora_rank),
+            ("lora_modules", "--lora-rank", settings.lora_rank),
+        ):
+            if name in settings.model_fields_set and not has_it:
+                found.append(f"{flag(name)} does nothing without {needed}")
         return found
 
     def _read(self, source: str, *, with_completions: bool = False) -> Prompts:

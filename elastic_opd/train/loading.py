@@ -58,7 +58,7 @@ class ModelFiles:
 
     @classmethod
     def open(cls, role: str, name: str) -> "ModelFiles":
-        label = f"{role} {name}"
+        label, name = f"{role} {name}", os.path.expanduser(name)
         if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             raise InputError(f"cannot load {label}: there is no such folder")
         if Path(name, "adapter_config.json").exists():

@@ -1,5 +1,6 @@
 """The user's own function that scores a completion."""
 
+import os
 import pkgutil
 import runpy
 from collections.abc import Callable
@@ -15,7 +16,7 @@ def load_scorer(name: str | None) -> Scorer | None:
     """FILE.py:FUNCTION or MODULE:FUNCTION. It takes (prompt, completion, row) and gives a number."""
     if name is None:
         return None
-    place, _, attribute = name.rpartition(":")
+    place, _, attribute = os.path.expanduser(name).rpartition(":")
     if not place:
         raise InputError(f"--scorer {name} must be FILE.py:FUNCTION or MODULE:FUNCTION")
     try:

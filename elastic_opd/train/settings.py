@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from elastic_opd.channel import RUN_DIR_VARIABLE
 from elastic_opd.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
@@ -62,7 +63,7 @@ class SamplingSettings(BaseModel):
     """The run directory. Default: the launcher's."""
 
     def run_directory(self) -> Path:
-        folder = self.run_dir or os.environ.get("ELASTIC_OPD_RUN_DIR")
+        folder = self.run_dir or os.environ.get(RUN_DIR_VARIABLE)
         if not folder:
             raise InputError("--run-dir is required: name a folder for this run's records and results")
         return Path(folder)
@@ -89,9 +90,9 @@ class TrainSettings(SamplingSettings):
     teacher_device: str | None = None
     """cpu or cuda:N, or NAME=DEVICE[,...] for several teachers. Default: --device."""
 
-    steps: int | None = Field(None, ge=1)
+    steps: int | None = Field(None, ge=1, json_schema_extra={"replaces": "epochs"})
     """Weight updates in all; more extends a finished run. Default: 100."""
-    epochs: int | None = Field(None, ge=1)
+    epochs: int | None = Field(None, ge=1, json_schema_extra={"replaces": "steps"})
     """Passes over the prompts, instead of --steps. An epoch's last step takes the prompts that are left."""
 
     loss: Loss = "reverse-kl"

@@ -3,12 +3,16 @@
 import ast
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from elastic_opd.flags import parse_flags
+from elastic_opd.train.settings import TrainSettings
 from tests.harness import ROOT
+from tests.tiny_models import save_pair
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,3 +62,64 @@ def test_the_commands_and_the_agent_of_the_own_loop_page_give_one_set_of_weights
     assert [process.wait() for process in started] == [0, 0, 0]
     weights = [file.read_bytes() for file in cluster.folder.glob("runs/*/model.pt")]
     assert len(weights) == 3 and len(set(weights)) == 1
+
+
+def command(page, start):
+    """The words of the first shell command on a page that begins so."""
+    lines = "".join(samples(page, "sh")).replace("\\\n", "").splitlines()
+    return shlex.split(next(line for line in lines if line.startswith(start)), comments=True)
+
+
+@pytest.mark.slow
+def test_the_commands_that_distil_and_generate_work_on_tiny_models(cluster, etcd):
+    pair = save_pair(cluster.folder / "models")
+    for name in ("prompts.jsonl", "train.jsonl", "held_out.jsonl", "questions.jsonl"):
+        shutil.copy(pair.prompts, cluster.folder / name)
+    settings = {"student": pair.student, "teacher": pair.teacher, "prompts": pair.prompts}
+    (cluster.folder / "train.toml").write_text("".join(f'{k} = "{v}"\n' for k, v in settings.items()))
+    small = ("--student", pair.student, "--teacher", pair.teacher, "--steps", 2, "--max-new-tokens", 4)
+
+    def start(page, words, *flags):
+        program, *args = command(page, words)
+        return cluster.start(Path(sys.executable).with_name(program), *args, *flags, cwd=cluster.folder)
+
+    trainings = [
+        start("README.md", "elastic-opd train", *small),
+        start("docs/distillation.md", "elastic-opd train", *small, "--run-dir", "runs/second"),
+        start(
+            "docs/etcd.md",
+            "elastic-opd train",
+            *small,
+            "--run-dir",
+            "runs/third",
+            "--rdzv-endpoint",
+            etcd.endpoint,
+        ),
+    ]
+    assert [process.wait() for process in trainings] == [0, 0, 0]
+    assert len(list(cluster.folder.glob("runs/*/final/model.safetensors"))) == 3
+    assert start("docs/distillation.md", "elastic-opd generate", "--max-new-tokens", 4).wait() == 0
+    assert len((cluster.folder / "runs/answers/records/completions.jsonl").read_text().splitlines()) == 24
+
+
+@pytest.mark.slow
+def test_the_building_blocks_sample_runs_under_torchrun(cluster):
+    (cluster.folder / "sample.py").write_text(samples("docs/building-blocks.md", "python")[0])
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+    )
+    sample = cluster.python(*torchrun, "sample.py", cwd=cluster.folder, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert sample.wait() == 0
+    assert sample.output.count("['ANY', 'RANK', 'RUNS', 'ANY', 'TASK']") == 2
+
+
+def test_steps_on_the_command_line_win_over_the_examples_epochs():
+    flags = ["--config", str(ROOT / "examples/smollm2_lora.toml"), "--steps", "2"]
+    settings = parse_flags(TrainSettings, flags, prog="train")
+    assert (settings.steps, settings.epochs) == (2, None)

@@ -86,6 +86,9 @@ def test_a_slow_worker_is_reported_and_dealt_less(stage):
 SUBCLASS = """
 import sys
 import elastic_opd
+from torch.distributed.elastic import metrics
+
+metrics.configure(metrics.ConsoleMetricHandler())
 
 class Agent(elastic_opd.ElasticOPDAgent):
     def should_rendezvous(self, members, waiting):
@@ -98,12 +101,24 @@ class Agent(elastic_opd.ElasticOPDAgent):
     def should_save_checkpoint(self, progress):
         return progress.step == 1
 
+    def monitor_progress(self, progress):
+        return ["idle/0"] if "idle" in progress.nodes else []
+
+    def report_progress(self, progress):
+        print("nodes", *progress.nodes, flush=True)
+        super().report_progress(progress)
+
+    def on_error(self, cause):
+        return False
+
     def signal_training_done(self, step):
         print("signalled", step)
         super().signal_training_done(step)
 
 run_dir, script, name = sys.argv[1:]
-settings = elastic_opd.LaunchSettings(run_dir=run_dir, script=script, node_name=name)
+settings = elastic_opd.LaunchSettings(
+    run_dir=run_dir, script=script, node_name=name, event_log_handler="console"
+)
 sys.exit(elastic_opd.launch(settings, Agent))
 """
 
@@ -119,9 +134,19 @@ def test_a_subclass_decides_who_joins_how_tasks_are_dealt_and_when_to_save(stage
     stage.admit("idle", world_size=2)
     start("unwelcome")
     stage.nodes["a"].wait_for_output("asked about unwelcome")
-    stage.finish("a", "idle", "unwelcome")
+    stage.nodes["a"].wait_for_output("idle/0 is a straggler")
+    stage.nodes["idle"].workers[0].kill()
+    assert stage.nodes["idle"].wait() == 1
+    assert "not restarting" in stage.nodes["idle"].output
+    stage.finish("a", "unwelcome")
 
     assert {line["node"] for line in stage.journal("task")} == {"a"}
     assert {event["node"] for event in stage.cluster.events("join")} == {"a", "idle"}
     assert stage.cluster.events("checkpoint")[0]["cause"] == "an agent asked for it"
-    assert "signalled 40" in stage.nodes["a"].output
+    for text in (
+        "signalled 40",
+        "nodes a idle",
+        "torchelastic.worker.status.RENDEZVOUS",
+        "workers.worker.step=1",
+    ):
+        assert text in stage.nodes["a"].output

@@ -101,3 +101,8 @@ def test_a_large_source_is_not_encoded_at_the_start(pair_with):
     inputs = Inputs(settings_for(pair_with(*[[user(LONG)]] * 3000)))
     assert len(inputs.prompts) == 3000
     assert "2,048 of the first 2,048 prompts" in inputs.warnings()[0]
+
+
+def test_a_flag_that_does_nothing_is_named(pair_with):
+    warnings = Inputs(settings_for(pair_with("w7"), top_k=50, lora_alpha=8)).warnings()
+    assert [line.split()[0] for line in warnings if "does nothing" in line] == ["--top-k", "--lora-alpha"]
