@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Hundreds of processes would each compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick lint demo chaos simulate test-models test-kubernetes test-packaging bench
 

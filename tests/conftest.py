@@ -2,11 +2,12 @@ import os
 
 import pytest
 
-from tests.harness import Cluster
+from tests.harness import STARTUP, Cluster
 
 pytest_plugins = ["tests.etcd_server"]
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+os.environ["PYTHONPATH"] = str(STARTUP)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import psutil
 from elastic_opd.runlog.directory import RunDirectory
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests" / "startup"
 PATIENCE = 240.0
 """No wait in a passing test comes near this, even on a loaded machine."""
 
@@ -37,7 +38,7 @@ class Process:
 
     def __init__(self, command, log_file, env=None, cwd=None):
         self.log_file = log_file
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{STARTUP}", **(env or {})}
         with log_file.open("wb") as log:
             self.popen = subprocess.Popen(
                 list(map(str, command)),

@@ -1,7 +1,6 @@
 """`train`, `generate` and `run`: check what can be checked at once, then run one node."""
 
 import argparse
-import gc
 import os
 import runpy
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 from elastic_opd.errors import ExitStatus, InputError
 from elastic_opd.flags import FlagParser, flag, to_flags, validate
+from elastic_opd.imports import heavy_imports
 from elastic_opd.log import log
 from elastic_opd.runlog.sinks import check_sinks
 from elastic_opd.settings import LaunchSettings
@@ -90,12 +90,9 @@ def _launch(values: Mapping[str, Any], **worker: Any) -> int:
     if os.environ.get("PET_MASTER_ADDR") and settings.rdzv_backend == "embedded" and settings.min_nodes > 1:
         log.warning("PET_MASTER_ADDR is not used; nodes on other machines can join only through etcd")
 
-    # Workers wait for this import, and a fifth of it is the collector walking objects that all stay.
-    gc.disable()
-    from elastic_opd import launch
+    with heavy_imports():
+        from elastic_opd import launch
 
-    gc.freeze()
-    gc.enable()
     return launch(settings)
 
 

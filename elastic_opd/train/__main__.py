@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from elastic_opd.flags import parse_flags, run_program
+from elastic_opd.imports import heavy_imports
 from elastic_opd.train.settings import TrainSettings
 
 
@@ -15,18 +16,17 @@ def main(argv: Sequence[str]) -> None:
         settings.run_directory()
 
     # Imported late, so that --help and a bad flag answer at once.
-    from elastic_opd.train.inputs import Inputs
-    from elastic_opd.train.loading import prepare_process
+    with heavy_imports():
+        from elastic_opd.train.dry_run import describe
+        from elastic_opd.train.inputs import Inputs
+        from elastic_opd.train.loading import prepare_process
+        from elastic_opd.train.loop import Training
 
     prepare_process(settings.threads)
     inputs = Inputs(settings)
     if settings.dry_run:
-        from elastic_opd.train.dry_run import describe
-
         print(describe(inputs))
     else:
-        from elastic_opd.train.loop import Training
-
         Training(inputs).run()
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from elastic_opd.flags import parse_flags, run_program
+from elastic_opd.imports import heavy_imports
 from elastic_opd.train.settings import GenerateSettings
 
 
@@ -17,8 +18,9 @@ def main(argv: Sequence[str]) -> None:
     settings.run_directory()
 
     # Imported late, so that --help and a bad flag answer at once.
-    from elastic_opd.train.generation import Generation
-    from elastic_opd.train.loading import prepare_process
+    with heavy_imports():
+        from elastic_opd.train.generation import Generation
+        from elastic_opd.train.loading import prepare_process
 
     prepare_process(settings.threads)
     Generation(settings).run()

@@ -14,7 +14,7 @@ import yaml
 
 from elastic_opd.runlog.directory import RunDirectory
 from tests import tiny_models
-from tests.harness import ROOT
+from tests.harness import ROOT, STARTUP
 from tests.launch.support import (
     LOOP,
     OFFLINE,
@@ -36,7 +36,7 @@ class TorchX:
 
     def start(self, command):
         program, *args = shlex.split(command)
-        env = {**OFFLINE, "PATH": os.defpath, "PYTHONPATH": ""}
+        env = {**OFFLINE, "PATH": os.defpath, "PYTHONPATH": str(STARTUP)}
         return self._cluster.start(
             Path(sys.executable).with_name(program), *args, env=env, cwd=self._cluster.folder
         )
