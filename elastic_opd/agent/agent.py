@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from types import FrameType
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerState
@@ -23,7 +23,7 @@ from elastic_opd.agent.verdict import Verdict
 from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
 from elastic_opd.errors import ExitStatus
 from elastic_opd.log import log
-from elastic_opd.rendezvous.store import StoreUnavailableError
+from elastic_opd.rendezvous.membership import finish_if_last
 from elastic_opd.runlog.presence import mark_present
 from elastic_opd.settings import LaunchSettings
 
@@ -88,8 +88,7 @@ class ElasticOPDAgent(ProcessAgent):
 
     def signal_training_done(self, step: int) -> None:
         """The job ended cleanly after `step` steps, and this node's workers have exited."""
-        with suppress(StoreUnavailableError):
-            self._post.store.finish(json.dumps({"step": step}))
+        finish_if_last(self._post.store, json.dumps({"step": step}), self.settings.heartbeat_timeout)
 
     def is_alive(self) -> bool:
         """Whether the agent's loop is turning, be it training or waiting."""

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -75,10 +75,10 @@ class EmbeddedStore(Store):
             # After a long freeze the link can succeed because its number was removed long ago.
             return version + 1 in versions[-_GENERATIONS_KEPT:]
 
-    def finish(self, marker: str) -> None:
+    def finish(self, marker: str, gone: Collection[str] = ()) -> None:
         view = self.view()
         # An empty generation keeps the numbering going, so that no stale writer can win afterwards.
-        if view.generation and not view.nodes and self.advance(view.version, ""):
+        if view.generation and view.nodes.keys() <= set(gone) and self.advance(view.version, ""):
             with self._reachable(), self._draft(marker) as draft:
                 draft.replace(self._folder / "finished.json")
 

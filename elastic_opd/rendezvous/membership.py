@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from queue import SimpleQueue
 
 from pydantic import TypeAdapter
@@ -60,10 +61,22 @@ class Standing:
 def anyone_answers(store: Store, timeout: float) -> bool:
     """Whether the job has a live node. A lease alone may have outlived its node."""
     try:
-        nodes = [_RECORD.validate_json(record).node for record in store.view().nodes.values()]
+        return _any_alive(store.view(), timeout)
     except StoreUnavailableError:
         return False
-    return any(probe(node, timeout / 6) == "alive" for node in nodes[:_MEMBERS_TRIED])
+
+
+def finish_if_last(store: Store, marker: str, timeout: float) -> None:
+    """Shrink a job that is done. A node that died just before the end still has its lease, but no say."""
+    with suppress(StoreUnavailableError):
+        view = store.view()
+        if len(view.nodes) <= _MEMBERS_TRIED and not _any_alive(view, timeout):
+            store.finish(marker, gone=view.nodes.keys())
+
+
+def _any_alive(view: View, timeout: float) -> bool:
+    nodes = (_RECORD.validate_json(record).node for record in islice(view.nodes.values(), _MEMBERS_TRIED))
+    return any(probe(node, timeout / 6) == "alive" for node in nodes)
 
 
 class Membership:

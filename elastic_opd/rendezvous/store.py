@@ -1,7 +1,7 @@
 """What the rendezvous needs from a store. The docstrings are the contract."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 
@@ -56,8 +56,8 @@ class Store(ABC):
         """Replace the generation in one atomic write, if it is still the one at `version`."""
 
     @abstractmethod
-    def finish(self, marker: str) -> None:
-        """Shrink the job to `marker` if no node has a record; otherwise do nothing.
+    def finish(self, marker: str, gone: Collection[str] = ()) -> None:
+        """Shrink the job to `marker` if no node but those `gone` has a record; otherwise do nothing.
 
         Afterwards the view has no generation, and a new job may start from that view.
         """

@@ -12,9 +12,13 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
+from pydantic import TypeAdapter
 
 from elastic_opd.rendezvous.embedded import EmbeddedStore
 from elastic_opd.rendezvous.etcd import EtcdStore
+from elastic_opd.rendezvous.membership import finish_if_last
+from elastic_opd.rendezvous.probe import Responder
+from elastic_opd.rendezvous.records import Node, NodeRecord
 from elastic_opd.rendezvous.store import View
 from tests.rendezvous.stores import eventually
 
@@ -167,6 +171,20 @@ def test_finish_waits_for_the_last_record_and_then_lets_a_new_job_start(job):
     newcomer = job.open()
     assert newcomer.advance(newcomer.view().version, '"new"')
     eventually(lambda: store.view().generation == '"new"')
+
+
+def test_a_lease_keeps_a_job_from_finishing_only_while_its_node_answers(job):
+    store, other = job.open(), job.open(lease=3600)
+    assert store.advance(0, '"old"')
+    with closing(Responder("127.0.0.1", "other", 30)) as responder:
+        responder.node_id = "other"
+        record = NodeRecord(Node("other", "other", responder.address, (), 0.0))
+        other.register("other", TypeAdapter(NodeRecord).dump_json(record).decode())
+        eventually(lambda: store.view().nodes)
+        finish_if_last(store, "{}", 180)
+        assert store.view().generation == '"old"'
+    finish_if_last(store, "{}", 180)
+    assert store.view().generation is None
 
 
 def test_close_withdraws_records_ends_every_thread_and_can_be_repeated(job):

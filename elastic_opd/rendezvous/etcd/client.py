@@ -158,7 +158,9 @@ class EtcdClient:
 
     def transact(self, condition: Any, *operations: Any, otherwise_read: tuple[str, ...] = ()) -> Write:
         reads = [rpc.RequestOp(request_range=rpc.RangeRequest(key=key.encode())) for key in otherwise_read]
-        request = rpc.TxnRequest(compare=[condition], success=operations, failure=reads)
+        request = rpc.TxnRequest(
+            compare=[] if condition is None else [condition], success=operations, failure=reads
+        )
         tries = 0
 
         def send(via: _Connection, *limits: Any) -> Any:

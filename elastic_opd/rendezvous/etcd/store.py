@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -116,7 +116,9 @@ class EtcdStore(Store):
         self._mirror.wait_for(write.revision)
         return write.done or (write.retried and write.found.get(key) == generation)
 
-    def finish(self, marker: str) -> None:
+    def finish(self, marker: str, gone: Collection[str] = ()) -> None:
+        if keys := [self._root + NODES + node_id for node_id in gone]:
+            self._client.transact(None, *map(delete, keys))
         write = self._client.transact(
             no_keys_under(self._root + NODES),
             delete(self._root + GENERATION),
