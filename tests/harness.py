@@ -11,9 +11,11 @@ from pathlib import Path
 import psutil
 
 from elastic_opd.runlog.directory import RunDirectory
+from tests.forked import ForkedCommand
 
 ROOT = Path(__file__).parent.parent
 STARTUP = ROOT / "tests" / "startup"
+_FORKED = "forked elastic-opd"
 PATIENCE = 240.0
 """No wait in a passing test comes near this, even on a loaded machine."""
 
@@ -39,16 +41,15 @@ class Process:
     def __init__(self, command, log_file, env=None, cwd=None):
         self.log_file = log_file
         environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{STARTUP}", **(env or {})}
+        command = list(map(str, command))
         with log_file.open("wb") as log:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                cwd=cwd,
-                start_new_session=True,
-            )
+            if command[0] == _FORKED:
+                self.popen = ForkedCommand(command[1:], log_file, environment)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self.popen = subprocess.Popen(
+                    command, env=environment, cwd=cwd, start_new_session=True, **streams
+                )
         self.pid = self.popen.pid
         self._self = psutil.Process(self.pid)
         self._seen = {self._self}
@@ -127,7 +128,7 @@ class Cluster:
     def node(self, command, *args, name=None, env=None, prefix=()):
         """`elastic-opd COMMAND --run-dir ... --node-name NAME ARGS`. The default names are n0, n1, ..."""
         name = name or f"n{len(self.processes)}"
-        cli = (*prefix, sys.executable, "-m", "elastic_opd", command)
+        cli = (*prefix, sys.executable, "-m", "elastic_opd", command) if prefix else (_FORKED, command)
         return self.start(*cli, "--run-dir", self.run_dir, "--node-name", name, *args, name=name, env=env)
 
     def metrics(self):
