@@ -98,6 +98,8 @@ class Membership:
         self._responder = responder
         self._record = record
         self._published: NodeRecord | None = None
+        self._resting_with: NodeRecord | None = None
+        """This node's record, while the rules have nothing to do until it or the view changes."""
         self._timeout = limits.heartbeat_timeout
         self._on_change = on_change
         self._rules = MembershipRules(self.node.id, limits, should_admit)
@@ -164,18 +166,22 @@ class Membership:
             self._on_change()
 
     def _tick(self) -> Standing:
+        seen, record = self._view, self._record
         self._read()
+        now = self._clock.tick()
+        if self._view is seen and record is self._resting_with and self._news.empty():
+            return replace(self.standing, store_error=None)
+        self._resting_with = None
         if self._published is None and (unreachable := self._unreachable_member()):
             return Standing(self._generation, unreachable=unreachable)
-        now = self._clock.tick()
         self._rules.see(self._generation, self._records, now)
         while not self._news.empty():
             self._news.get()(now)
         self._start_probes(now)
-        record = replace(self._record, suspicion=self._rules.suspicion(now))
-        if record != self._published:
-            self._store.register(self.node.id, _RECORD.dump_json(record).decode())
-            self._published = record
+        wanted = replace(record, suspicion=self._rules.suspicion(now))
+        if wanted != self._published:
+            self._store.register(self.node.id, _RECORD.dump_json(wanted).decode())
+            self._published = wanted
             self._hurry()
         elif not self._passive and self.node.id in self._records and (proposal := self._rules.proposal(now)):
             # One that said that it was leaving may be gone by the time that it can be let go.
@@ -184,6 +190,9 @@ class Membership:
             self._store.advance(self._view.version, _GENERATION.dump_json(proposal).decode())
             self._read()
             self._rules.see(self._generation, self._records, now)
+        # Whether to admit a spare is a subclass's say, which may change at any time.
+        elif self._rules.is_at_rest and (self._rules.short_of is not None or not self._rules.waiting()):
+            self._resting_with = record
         return self._standing()
 
     def _read(self) -> None:
@@ -191,7 +200,7 @@ class Membership:
         if (text := self._view.generation) != old.generation:
             self._generation = _GENERATION.validate_json(text) if text else NO_GENERATION
             self._leaving &= {member.node.name for member in self._generation.members}
-        if self._view.nodes != old.nodes:
+        if self._view is not old and self._view.nodes != old.nodes:
             self._records = {
                 node_id: self._records[node_id]
                 if old.nodes.get(node_id) == text

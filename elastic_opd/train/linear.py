@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+_ON_INTEL = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 class RealTokens(NamedTuple):
@@ -67,8 +70,10 @@ class LinearLayers:
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
+    # On Intel's, oneDNN is the slower wherever a matrix is transposed, as in every backward pass.
     if (
         rows.is_cpu
+        and not (_ON_INTEL and (torch.is_grad_enabled() or not weight.is_contiguous()))
         and rows.dtype == weight.dtype == torch.float32
         and len(rows) > 0
         and torch.backends.mkldnn.is_available()

@@ -1,0 +1,22 @@
+import copy
+
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from elastic_opd.train import linear
+
+
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_either_makers_kernels_give_the_outputs_and_gradients_of_plain_layers(monkeypatch, on_intel):
+    monkeypatch.setattr(linear, "_ON_INTEL", on_intel)
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 7), Conv1D(3, 7), torch.nn.Linear(3, 4, bias=False))
+    tuned, inputs = copy.deepcopy(plain), torch.randn(2, 6, 5)
+    linear.LinearLayers(tuned)
+
+    with torch.no_grad():
+        torch.testing.assert_close(tuned(inputs), plain(inputs))
+    for model in (plain, tuned):
+        model(inputs).exp().sum().backward()
+    torch.testing.assert_close([p.grad for p in tuned.parameters()], [p.grad for p in plain.parameters()])
