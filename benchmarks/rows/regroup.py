@@ -4,10 +4,10 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -24,18 +24,15 @@ from tests.etcd_server import EtcdCluster
 _TIMEOUT = LaunchSettings.model_fields["heartbeat_timeout"].default
 # With fewer, the clients of a process would wait on its interpreter lock more than on anything else.
 _HOSTS = 32
-_BATCH = 16
 # A client polls quickly for half a second after it writes. That must not help or hinder the next change.
 _REST_SECONDS = 0.6
-_SECONDS_TO_HEAR = 0.0005
 
 
 class Client:
     """What an agent runs to stay in a job: its own connection, lease, watch, responder and threads."""
 
-    def __init__(self, endpoint: str, name: str, whole: int) -> None:
+    def __init__(self, endpoint: str, name: str) -> None:
         self.size, self.since = 0, 0.0
-        self._whole = whole
         self._store = EtcdStore(endpoint, "bench", lease_seconds=_TIMEOUT, options={})
         self._responder = Responder("127.0.0.1", name, _TIMEOUT)
         self._record = NodeRecord(Node(name, name, self._responder.address, ("127.0.0.1:0",), time.time()))
@@ -44,12 +41,8 @@ class Client:
     def register(self) -> None:
         limits = Limits(1, None, _TIMEOUT)
         self.membership = Membership(
-            self._store, self._responder, self._record, limits, self._should_admit, self._note
+            self._store, self._responder, self._record, limits, lambda *_: True, self._note
         )
-
-    def _should_admit(self, members: Sequence[Node], waiting: Sequence[Node]) -> bool:
-        """The job is built up in batches, which is quicker. Once it is whole, anyone gets in at once."""
-        return len(waiting) >= _BATCH or len(members) + len(waiting) >= self._whole
 
     def _note(self) -> None:
         if self.membership and (size := len(self.membership.standing.generation.members)) != self.size:
@@ -60,18 +53,16 @@ _clients: list[Client] = []
 """Those of this host process. The next functions run there."""
 
 
-def _connect(endpoint: str, names: list[str], whole: int) -> None:
-    _clients.extend(Client(endpoint, name, whole) for name in names)
+def _connect(endpoint: str, name: str) -> None:
+    _clients.append(Client(endpoint, name))
 
 
-def _register(pause: float = 0.0) -> None:
-    for client in _clients:
-        client.register()
-        time.sleep(pause)
+def _register() -> None:
+    _clients[-1].register()
 
 
 def _settled_at(size: int) -> float:
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 60
     while any(client.size != size for client in _clients):
         if time.monotonic() > deadline:
             raise BenchError(f"the clients did not agree on {size} members")
@@ -114,17 +105,15 @@ def _measure(bench: Bench, size: int) -> dict[str, list[float]]:
         etcd = cleanup.enter_context(EtcdCluster(bench.folder / str(size)))
         requests = partial(_requests, etcd)
         hosts = [Host(cleanup) for _ in range(min(_HOSTS, size - 1))]
-        names = [f"node{index}" for index in range(size - 1)]
-        for index, host in enumerate(hosts):
-            host.call(_connect, etcd.endpoint, names[index :: len(hosts)], len(names)).result()
-        # One by one: every client hears of every other, and all of that falls on the same few cores.
-        for host in hosts:
-            host.call(_register, size * _SECONDS_TO_HEAR).result()
-        _on_all(hosts, _settled_at, size - 1)
+        # One at a time: every client hears of every other, and all of that falls on the same few cores.
+        for index, host in zip(range(size - 1), cycle(hosts), strict=False):
+            host.call(_connect, etcd.endpoint, f"node{index}").result()
+            host.call(_register).result()
+            _on_all(hosts[: index + 1], _settled_at, index + 1)
         _on_all(hosts[:2], _hold_state)
         for repeat in range(bench.repeats):
             newcomer, name = Host(cleanup), f"newcomer{repeat}"
-            newcomer.call(_connect, etcd.endpoint, [name], len(names)).result()
+            newcomer.call(_connect, etcd.endpoint, name).result()
             time.sleep(_REST_SECONDS)
             before, start = requests(), time.monotonic()
             newcomer.call(_register).result()

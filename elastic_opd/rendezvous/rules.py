@@ -151,7 +151,9 @@ class MembershipRules:
             self._risky_since = None
         # Taking turns by age keeps a change at one write, however many nodes notice it.
         turn = ids.index(self._id) if self._id in ids else 0
-        return wanted if now >= self._wanted_since + _TURN_SECONDS * math.log2(1 + turn) else None
+        # All see a newcomer in the store, so they can wait in single file. Only a few may see a fault.
+        turns = turn if wanted.joined and not wanted.losses else math.log2(1 + turn)
+        return wanted if now >= self._wanted_since + _TURN_SECONDS * turns else None
 
     def _is_risky(self, kept: set[str]) -> bool:
         """Whether this node would be relying on others that may be dead.
