@@ -1,5 +1,6 @@
 """How long a join and a death take to reach every rendezvous client, on a real etcd."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,10 +19,11 @@ from elastic_opd.rendezvous.membership import Membership
 from elastic_opd.rendezvous.probe import Responder
 from elastic_opd.rendezvous.records import Node, NodeRecord
 from elastic_opd.rendezvous.rules import Limits
-from elastic_opd.settings import LaunchSettings
 from tests.etcd_server import EtcdCluster
 
-_TIMEOUT = LaunchSettings.model_fields["heartbeat_timeout"].default
+# No measured change waits for it. At the default, a hiccup of the shared cores makes one client suspect
+# another. Then each reports to all, which two cores cannot keep up with for 256.
+_TIMEOUT = 60.0
 # With fewer, the clients of a process would wait on its interpreter lock more than on anything else.
 _HOSTS = 32
 # A client polls quickly for half a second after it writes. That must not help or hinder the next change.
@@ -55,6 +57,7 @@ _clients: list[Client] = []
 
 def _connect(endpoint: str, name: str) -> None:
     _clients.append(Client(endpoint, name))
+    gc.freeze()  # as an agent does
 
 
 def _register() -> None:
