@@ -112,7 +112,7 @@ class TrainSettings(SamplingSettings):
     """AdamW's peak learning rate."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay, on matrices only."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(50.0, ge=0)
     """Clip the gradient to this norm; 0 never clips."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the learning rate rises to its peak."""
