@@ -126,7 +126,8 @@ class Network:
                 self._lock.wait(_TICK_SECONDS)
             self._closed = True
             hang_up(self._server)
-        self._thread.join()
+        # Bounded, because the SystemExit that a signal raises may have left this thread holding the lock.
+        self._thread.join(_LAST_WORDS_SECONDS)
         with self._lock:
             self._end_generation()
             self._group = None

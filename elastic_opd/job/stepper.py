@@ -125,6 +125,7 @@ class Stepper:
             return (recorded := run.outcome()) is not None and recorded.state == outcome.state
 
         # Those that have their answer leave, and may take the leader with them.
+        worker.expect_goodbyes(once=is_recorded)
         self._on_main(
             "the outcome", write, lambda error: f"cannot write {run.outcome_file}: {error}", is_recorded
         )

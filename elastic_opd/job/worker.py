@@ -49,7 +49,8 @@ class Worker:
         """Whoever holds this while `in_call` keeps the main thread from returning to the user's code."""
         self.in_call = False
         self._ring: Ring | None = None
-        self._announced = self._finished = False
+        self._announced = False
+        self._is_over: Callable[[], bool] = lambda: False
         self._reported_at = 0.0
         self.launcher = _launcher(self._obey, run)
         self.fence = Fence(run, self.launcher.node_id)
@@ -168,12 +169,12 @@ class Worker:
         else:
             self.session.set_speeds({name: rate for name, rate in rates.items() if rate})
 
-    def expect_goodbyes(self) -> None:
-        """The job is over, so a link that closes now is no fault."""
-        self._finished = True
+    def expect_goodbyes(self, once: Callable[[], bool] = lambda: True) -> None:
+        """The job is over, or is as soon as `once` says so. A link that closes then is no fault."""
+        self._is_over = once
 
     def close(self) -> None:
-        self._finished = True
+        self.expect_goodbyes()
         self.session.close()
         if self._ring:
             self._ring.close()
@@ -186,7 +187,7 @@ class Worker:
     def on_trouble(self, trouble: Trouble) -> None:
         if trouble.broken and self.broken_since is None:
             self.broken_since = time.monotonic()
-        if not self._finished:
+        if not self._is_over():
             self.launcher.tell(trouble)
 
     def on_tick(self) -> None:

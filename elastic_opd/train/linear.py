@@ -68,12 +68,13 @@ class LinearLayers:
         return outputs.view(*inputs.shape[:-1], len(weight))
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
-    # On Intel's, oneDNN is the slower wherever a matrix is transposed, as in every backward pass.
+    # On Intel's, oneDNN is the slower for a transposed matrix, as in every backward pass.
+    # The choice must not follow the grad mode, or a student would differ from an identical teacher.
     if (
         rows.is_cpu
-        and not (_ON_INTEL and (torch.is_grad_enabled() or not weight.is_contiguous()))
+        and (weight.is_contiguous() or not _ON_INTEL)
         and rows.dtype == weight.dtype == torch.float32
         and len(rows) > 0
         and torch.backends.mkldnn.is_available()
@@ -102,12 +103,12 @@ class _OneDnnLinear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         for_rows = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_rows = _onednn_linear(gradient, weight.T)
+            for_rows = _linear(gradient, weight.T)
         if ctx.needs_input_grad[1]:  # laid out like the weight, or autograd would copy it
             if weight.is_contiguous():
-                for_weight = _onednn_linear(gradient.T, rows.T)
+                for_weight = _linear(gradient.T, rows.T)
             else:
-                for_weight = _onednn_linear(rows.T, gradient.T).T
+                for_weight = _linear(rows.T, gradient.T).T
         if ctx.needs_input_grad[2]:
             for_bias = gradient.sum(0)
         return for_rows, for_weight, for_bias

@@ -121,7 +121,9 @@ def test_workers_outlive_a_preempted_peer_a_frozen_one_and_one_lost_before_they_
 
 
 def test_standalone_with_two_workers_ends_with_the_same_weights(nodes, run, undisturbed):
-    nodes.expect_success(nodes.start(*documented("--standalone"), "--local-addr=127.0.0.1", TOY, run, 2))
+    command = [*documented("--standalone"), "--local-addr=127.0.0.1", TOY, run, 2]
+    nodes.expect_success(nodes.start(*command, LAST_TO_LEAVE="1"))
+    assert "a peer was lost" not in nodes.logs(), "one that leaves after the end is not lost"
     check_toy(run, undisturbed, [2])
 
 

@@ -1,11 +1,24 @@
 """A `join` script that is quick to start: RUN_DIR [SIZE...]. It waits for each size in turn."""
 
+import os
 import sys
 import time
 
 import torch
 
 import elastic_opd
+from elastic_opd.job.worker import Worker
+
+if os.environ.get("RANK") == os.environ.get("LAST_TO_LEAVE", "nobody"):
+    ask_main = Worker.ask_main
+
+    def ask_and_outstay_the_others(worker, signature, *args):
+        answer = ask_main(worker, signature, *args)
+        while signature == "the outcome" and worker.broken_since is None:
+            time.sleep(0.01)
+        return answer
+
+    Worker.ask_main = ask_and_outstay_the_others
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
