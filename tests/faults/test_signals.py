@@ -96,10 +96,13 @@ def test_a_frozen_node_is_dropped_changes_nothing_on_waking_and_rejoins(stage, p
     assert loss["time"] - loss["since"] >= TIMEOUT
     assert stage.step(2)["world_size"] == len(others)
 
-    published = (stage.cluster.metrics(), stage.cluster.run.checkpoint_steps())
+    published = stage.cluster.metrics()
     stage.nodes[sleeper].signal(signal.SIGCONT)
     stage.nodes[sleeper].wait_for_output("starting again as a newcomer")
-    assert (stage.cluster.metrics(), stage.cluster.run.checkpoint_steps()) == published
+    assert stage.cluster.metrics() == published
+    if phase == "checkpoint":
+        # Only the sleeper's: the survivor, now alone, writes a later one whenever its agent asks.
+        assert 10 not in stage.cluster.run.checkpoint_steps()
     stage.admit(sleeper, world_size=len(others) + 1, knocks=2)
     stage.finish(sleeper, *others)
 
