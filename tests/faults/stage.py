@@ -1,6 +1,7 @@
 """Runs toy.py on a cluster of real nodes, a step at a time, and checks how it ended."""
 
 import tempfile
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Stage:
         self.flags, self.args = (), ()
         """For the launcher and for the toy. Only `args` may change the weights."""
         self.nodes = {}
+        self._traps_laid = Counter()
         self.gate = 0
         self.move_gate(1)
 
@@ -61,8 +63,10 @@ class Stage:
         if not generations or name not in generations[-1]["members"]:
             return False
         # A worker that knocked in join either starts with the others, or knocks again in steps().
-        last = [line for line in self.journal("knock") if line["node"] == name][-1]
-        return last["door"] == "steps" or name in self.members(self.cluster.run.progress())
+        last_doors = {line["pid"]: line["door"] for line in self.journal("knock")}
+        doors = {last_doors.get(worker.pid) for worker in self.nodes[name].workers}
+        progress = self.cluster.run.progress()
+        return doors == {"steps"} or (None not in doors and progress and name in self.members(progress))
 
     def members(self, progress=None):
         if progress:
@@ -92,14 +96,15 @@ class Stage:
         self._write("gate", str(step))
 
     def trap(self, node, phase, action="kill"):
+        self._traps_laid[phase] += 1
         self._write(f"trap-{node}-{phase}", action)
 
     def sprung(self, phase):
         """The name of the node that a trap at this phase caught last."""
 
         def caught():
-            armed = list(self.cluster.folder.glob(f"trap-*-{phase}"))
-            return not armed and [line["node"] for line in self.journal("trap") if line["phase"] == phase]
+            names = [line["node"] for line in self.journal("trap") if line["phase"] == phase]
+            return len(names) == self._traps_laid[phase] and names
 
         return self.cluster.wait_for(caught, f"the trap in {phase}")[-1]
 

@@ -54,20 +54,22 @@ BROADCASTS = """
 import os, signal, sys, threading, torch, elastic_opd
 from elastic_opd.distributed import barrier, broadcast_from_rank_zero
 model = torch.nn.Linear(2, 2)  # Not seeded, so each worker starts with other weights.
+def say(*words):  # In one write: the agent logs to the same file, and print writes word by word.
+    os.write(1, " ".join(map(str, words)).encode() + b"\\n")
 with elastic_opd.join({"model": model}) as job:
-    print("weights", model.weight.sum().item())
+    say("weights", model.weight.sum().item())
     for step in job.steps(1000):
         if step == 2 and job.is_main:
             os.kill(os.getppid(), signal.SIGKILL), os.kill(os.getpid(), signal.SIGKILL)
-        print("got", step, broadcast_from_rank_zero(os.getpid()))
+        say("got", step, broadcast_from_rank_zero(os.getpid()))
         try:
             broadcast_from_rank_zero(threading.Lock())
         except ValueError:
-            print("refused", step)
+            say("refused", step)
         barrier()
         if step == 3:
             break
-    print("after", job.map([1, 2], abs), job.world_size)
+    say("after", job.map([1, 2], abs), job.world_size)
 """
 
 

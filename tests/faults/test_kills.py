@@ -89,6 +89,7 @@ def test_a_donor_may_die_in_mid_copy_and_the_last_one_leaves_a_checkpoint(stage)
     stage.nodes["c"].kill()
     stage.start("d", args=("--checkpoint-every", 2))
     stage.cluster.wait_for(lambda: stage.journal("knock")[-1]["node"] == "d", "d to knock")
+    stage.cluster.wait_for(stage.cluster.run.checkpoint_steps, "a checkpoint")
     stage.trap(first, "copy")
     stage.finish("d")
     assert stage.sprung("copy") == first
@@ -100,7 +101,12 @@ def test_a_half_copied_newcomer_starts_over_if_there_is_no_checkpoint(stage):
     stage.found("a")
     stage.start("b", "--max-restarts", 0)
     stage.cluster.wait_for(lambda: stage.journal("knock")[-1]["node"] == "b", "b to knock")
-    stage.trap("a", "copy")
+    # a dies only once b has taken in part of the state. Before that, b would have nothing to undo.
+    stage.trap("a", "copy", "hang")
+    stage.trap("b", "copy", "go on")
+    stage.move_gate(99)
+    stage.sprung("copy")
+    stage.nodes["a"].kill()
     stage.finish("b")
     assert "no checkpoint yet; starting again as a newcomer" in stage.nodes["b"].output
 

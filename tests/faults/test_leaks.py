@@ -21,8 +21,14 @@ def test_two_hundred_changes_leak_no_threads_descriptors_keys_or_memory(stage, e
     (cluster.folder / "gate").unlink()
     processes = [p for node in stage.nodes.values() for p in (psutil.Process(node.pid), *node.workers)]
 
+    def generation_without_passers():
+        *_, row = cluster.run.rows("timeline")
+        return sorted(row["workers"]) == ["a/0", "b/0"] and row["generation"]
+
     def churn(count):
+        """Returns the generation that follows the last loss."""
         assert cluster.python(CHURN, count, cluster.run_dir, etcd.endpoint, *ENDLESS).wait(400) == 0
+        return cluster.wait_for(generation_without_passers, "the last passer to be dropped")
 
     def holdings():
         keys = [key for key in etcd.keys("/") if job in key]
@@ -34,11 +40,9 @@ def test_two_hundred_changes_leak_no_threads_descriptors_keys_or_memory(stage, e
             *(p.num_fds() for p in processes),
         ]
 
-    churn(5)
+    generation = churn(5)
     before, memory = holdings(), [p.memory_info().rss for p in processes]
-    changes = len(cluster.events("generation"))
-    churn(100)
-    assert len(cluster.events("generation")) - changes >= 200
+    assert churn(100) - generation >= 200
 
     # A lease takes its time to run out, and a pool may have grown by a thread.
     wait_until(

@@ -1,4 +1,5 @@
 import signal
+import time
 
 import pytest
 
@@ -58,10 +59,17 @@ def test_checkpoint_and_stop_steer_a_live_job_which_then_resumes(stage):
         stage.cluster.wait_for(request.exists, f"the request for a {command}")
         return asker
 
+    def wait_for_refresh():
+        since = time.time()
+        stage.cluster.wait_for(lambda: stage.cluster.run.progress().time > since, "progress.json")
+
     asker = ask("checkpoint")
-    while not stage.cluster.run.checkpoint_steps():
-        stage.step()
+    # Between two refreshes the main worker looks for requests.
+    wait_for_refresh()
+    wait_for_refresh()
+    stage.step()
     assert asker.wait() == 0
+    assert stage.cluster.run.checkpoint_steps() == [stage.gate]
 
     asker = ask("stop")
     while not stage.cluster.run.outcome():

@@ -141,7 +141,9 @@ def test_a_subclass_decides_who_joins_how_tasks_are_dealt_and_when_to_save(stage
     stage.finish("a", "unwelcome")
 
     assert {line["node"] for line in stage.journal("task")} == {"a"}
-    assert {event["node"] for event in stage.cluster.events("join")} == {"a", "idle"}
+    # Once a has left, nobody keeps a node from forming a generation of its own.
+    ended = stage.cluster.run.outcome().time
+    assert {event["node"] for event in stage.cluster.events("join") if event["time"] < ended} == {"a", "idle"}
     assert stage.cluster.events("checkpoint")[0]["cause"] == "an agent asked for it"
     for text in (
         "signalled 40",

@@ -21,6 +21,7 @@ import torch
 import elastic_opd
 from elastic_opd.job import checkpoints, ring, transfer
 from elastic_opd.job.protocol.participant import Participant
+from elastic_opd.job.session import Session
 
 TASKS = 12
 
@@ -91,8 +92,15 @@ def lay_hooks():
     trap_before(checkpoints, "sync_to_disk", "checkpoint", lambda path: path.name == "tensors.safetensors")
     # The last layer's, so that part of the state has gone by then. A newcomer's `tensor` is its own.
     trap_before(transfer, "tensor_bytes", "copy", lambda tensor: tensor.shape == (3, WIDTH))
-    knock = Participant.knock
-    Participant.knock = lambda self, door: (knock(self, door), note("knock", door=door.door))[0]
+    tell = Session.tell
+
+    def tell_and_note(session, method, *args):
+        answer = tell(session, method, *args)
+        if method == session.participant.knock:  # Only once it is sent, since the test then steps on.
+            note("knock", door=args[0].door)
+        return answer
+
+    Session.tell = tell_and_note
 
 
 def wait_at_gate(job, step):

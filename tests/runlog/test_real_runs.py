@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -14,10 +13,17 @@ from elastic_opd.runlog.goodput import measure_changes, measure_goodput
 from elastic_opd.runlog.report import write_report
 from elastic_opd.runlog.status import read_status
 from elastic_opd.runlog.timeline import Timeline
+from tests.etcd_server import reserve_port
 from tests.runlog.dashboards import TensorBoard, offline_wandb, wandb_history
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).with_name("watched_script.py")
+
+
+@pytest.fixture
+def port():
+    with reserve_port() as holder:
+        yield holder.getsockname()[1]
 
 
 def status_of(cluster):
@@ -29,10 +35,8 @@ def take_steps(cluster, count, **options):
     cluster.wait_for_step(len(cluster.metrics()) + count, **options)
 
 
-def test_a_job_is_seen_truly_through_a_killed_main_worker_a_crash_and_a_resume(cluster):
+def test_a_job_is_seen_truly_through_a_killed_main_worker_a_crash_and_a_resume(cluster, port):
     finish = cluster.folder / "finish"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
 
     def node(name, *flags):
         script = (SCRIPT, finish, "tensorboard", "wandb")
@@ -102,11 +106,14 @@ def test_a_plain_process_is_seen_running_then_stopped_by_a_signal(cluster):
     process = cluster.python(SCRIPT, cluster.folder / "finish")
     take_steps(cluster, 3)
     cluster.wait_for(lambda: read_status(cluster.run).state == "running", "status to say running")
+    done = len(cluster.metrics())
     process.terminate()
     assert process.wait() == 143
 
     status = read_status(cluster.run)
-    assert (status.state, status.checkpoint) == ("stopped", status.step)
+    assert (status.state, status.checkpoint) == ("stopped", cluster.run.outcome().step)
+    # It saves in mid-step, and that step may still end and be recorded before the process does.
+    assert done <= status.checkpoint <= status.step <= status.checkpoint + 1
     assert "preempted" in status.why
     timeline = Timeline(cluster.run)
     assert len(timeline.tasks) == 6 * status.step

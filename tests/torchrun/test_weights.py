@@ -14,12 +14,25 @@ import pytest
 from tests.etcd_server import EtcdCluster, reserve_port
 from tests.harness import STARTUP
 from tests.rendezvous.stores import eventually
-from tests.tiny_models import save_pair, weights_hash
+from tests.tiny_models import save_pair, save_prompts, weights_hash
 from tests.torchrun.nodes import documented
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # each restart starts torch anew
 
 TOY = Path(__file__).with_name("toy_script.py")
+
+# Called once a step. Each worker process lets three steps by, so steps are left however slow the test is.
+GATE = """
+import itertools, pathlib, time
+
+calls = itertools.count()
+
+def wait(prompt, completion, row):
+    held = next(calls) >= 3
+    while held and not pathlib.Path(__file__).with_name("open").exists():
+        time.sleep(0.05)
+    return 0.0
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +78,9 @@ def join_then_kill(nodes, command, run, undisturbed, **environment):
 def test_distillation_goes_through_a_join_and_the_first_nodes_death_with_no_restart_allowed(etcd, nodes, run):
     job_id = uuid.uuid4().hex
     train = ["-m", "elastic_opd.train", *save_pair(run.parent).flags, "--steps", "20"]
+    run.with_name("gate.py").write_text(GATE)
+    train += ["--eval-prompts", save_prompts(run.with_name("held-out.jsonl"), 1), "--eval-every", "1"]
+    train += ["--scorer", f"{run.with_name('gate.py')}:wait"]
     command = [
         *documented("--rdzv-backend=etcd", ETCD=etcd.endpoint, JOB_ID=job_id),
         *train,
@@ -74,14 +90,11 @@ def test_distillation_goes_through_a_join_and_the_first_nodes_death_with_no_rest
 
     first = nodes.start(*command)
     nodes.wait_until(lambda: metrics(run), first)
-    # Held still, so that steps are left however long the second node takes to come.
-    (worker,) = psutil.Process(first.pid).children()
-    worker.suspend()
     second = nodes.start(*command)
-    nodes.wait_until(lambda: "wants to join" in nodes.logs(), first, second)
-    worker.resume()
-    nodes.wait_until(lambda: any(row["world_size"] == 2 for row in metrics(run)), first, second)
+    # Two, because the second node may not have finished the newest, and would then take it again alone.
+    nodes.wait_until(lambda: sum(row["world_size"] == 2 for row in metrics(run)) >= 2, first, second)
     nodes.kill(first)
+    run.with_name("open").touch()
     nodes.expect_success(second)
 
     subprocess.run([sys.executable, *train, "--run-dir", run.with_name("alone")], check=True)

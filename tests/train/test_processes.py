@@ -17,6 +17,17 @@ PROMPTS, EPOCHS, STEPS_AN_EPOCH = 20, 10, 3
 GATE = '''
 import os, time
 from pathlib import Path
+from elastic_opd.channel import AGENT_VARIABLE
+from elastic_opd.job.session import Session
+
+def tell_and_note(session, method, *args, tell=Session.tell):
+    answer = tell(session, method, *args)
+    if method == session.participant.knock and args[0].door == "steps":
+        Path(__file__).with_name(f"knock-{os.getppid()}").touch()
+    return answer
+
+if AGENT_VARIABLE in os.environ:
+    Session.tell = tell_and_note
 
 def wait(prompt, completion, row):
     """Holds a job that has done as many steps as its folder's `gate` file says."""
@@ -61,11 +72,19 @@ def hold_at(cluster, steps):
     (cluster.folder / "gate").write_text(str(steps))
 
 
-def wait_for_members(cluster, names):
+def wait_for_members(cluster, **nodes):
+    """Until each takes part or has asked for the state. A job does not wait for a member that has not."""
+
+    def is_in_or_knocking(name):
+        progress = cluster.run.progress()
+        is_in = progress and f"{name}/0" in [member.name for member in progress.members]
+        return is_in or (cluster.folder / f"knock-{nodes[name].pid}").exists()
+
     cluster.wait_for(
-        lambda: any(set(event["members"]) == names for event in cluster.events("generation")),
-        f"{names} to meet",
+        lambda: any(set(event["members"]) == set(nodes) for event in cluster.events("generation")),
+        f"{list(nodes)} to meet",
     )
+    cluster.wait_for(lambda: all(map(is_in_or_knocking, nodes)), f"{list(nodes)} to knock")
 
 
 def assert_same_run(run, expected):
@@ -93,7 +112,7 @@ def test_one_process_one_node_and_three_nodes_through_a_kill_and_a_join_give_the
 
     hold_at(cluster, 0)
     first, *survivors = [cluster.node("train", *flags, name=name) for name in "abc"]
-    wait_for_members(cluster, {"a", "b", "c"})
+    wait_for_members(cluster, a=first, b=survivors[0], c=survivors[1])
     hold_at(cluster, 9)
     step = cluster.wait_for_step(2, world_size=3)["step"]
     workers = [node.workers for node in survivors]
@@ -101,7 +120,7 @@ def test_one_process_one_node_and_three_nodes_through_a_kill_and_a_join_give_the
     hold_at(cluster, 18)
     cluster.wait_for_step(step, world_size=2)
     newcomer = cluster.node("train", *flags, name="d")
-    wait_for_members(cluster, {"b", "c", "d"})
+    wait_for_members(cluster, b=survivors[0], c=survivors[1], d=newcomer)
     assert [node.workers for node in survivors] == workers
     hold_at(cluster, 10**6)
 
