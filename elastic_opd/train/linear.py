@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _ON_INTEL = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_LEAST_BATCH_TO_PACK = 4
 
 
 class RealTokens(NamedTuple):
@@ -29,7 +31,7 @@ class LinearLayers:
 
     def __init__(self, model: nn.Module) -> None:
         self.real_tokens: RealTokens | None = None
-        self._casts: dict[nn.Module, Tensor] | None = None
+        self._copies: dict[nn.Module, Tensor] | None = None
         for layer in model.modules():
             if type(layer) in (nn.Linear, Conv1D):
                 layer.forward = partial(self._forward, layer)
@@ -44,20 +46,20 @@ class LinearLayers:
             self.real_tokens = outer
 
     @contextmanager
-    def keeping_casts(self, casts: dict[nn.Module, Tensor]) -> Iterator[None]:
-        """Under autocast, keep each weight's bf16 copy in `casts`, so that decoding makes it only once."""
-        self._casts = casts
+    def keeping_copies(self, copies: dict[nn.Module, Tensor]) -> Iterator[None]:
+        """Keep in `copies` what a kernel would make of each weight anew for every decoded token."""
+        self._copies = copies
         try:
             yield
         finally:
-            self._casts = None
+            self._copies = None
 
     def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
-        if self._casts is not None and torch.is_autocast_enabled(weight.device.type):
-            if layer not in self._casts:
-                self._casts[layer] = weight.bfloat16()
-            weight = self._casts[layer]
+        if self._copies is not None:
+            if layer not in self._copies:
+                self._copies[layer] = _for_decoding(weight, layer.weight.requires_grad, len(inputs))
+            weight = self._copies[layer]
         rows = inputs.reshape(-1, inputs.shape[-1])
         real = self.real_tokens
         if real is None or inputs.shape[:-1] != real.shape:
@@ -68,16 +70,30 @@ class LinearLayers:
         return outputs.view(*inputs.shape[:-1], len(weight))
 
 
+def _for_decoding(weight: Tensor, is_trained: bool, batch: int) -> Tensor:
+    if torch.is_autocast_enabled(weight.device.type):
+        return weight.bfloat16()
+    # Packed for oneDNN. A trained weight's copy fits in the memory that its gradient takes later.
+    if is_trained and batch >= _LEAST_BATCH_TO_PACK and _onednn_takes(weight):
+        return torch.ops.mkldnn._reorder_linear_weight(weight, batch)
+    return weight
+
+
+def _onednn_takes(values: Tensor) -> bool:
+    return values.is_cpu and values.dtype == torch.float32 and _HAS_ONEDNN
+
+
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
     # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
     # On Intel's, oneDNN is the slower for a transposed matrix, as in every backward pass.
     # The choice must not follow the grad mode, or a student would differ from an identical teacher.
     if (
-        rows.is_cpu
+        _onednn_takes(weight)
         and (weight.is_contiguous() or not _ON_INTEL)
-        and rows.dtype == weight.dtype == torch.float32
+        and rows.dtype == weight.dtype
         and len(rows) > 0
-        and torch.backends.mkldnn.is_available()
         and not torch.is_autocast_enabled("cpu")
     ):
         product = _OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_linear

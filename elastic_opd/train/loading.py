@@ -1,5 +1,6 @@
 """From a name or folder to a model on its device, with one clear line for whatever is wrong."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from elastic_opd.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def prepare_process(threads: int) -> None:
@@ -33,6 +35,15 @@ def prepare_process(threads: int) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.cuda.set_device(find_device("auto"))
+    else:
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """As torch does on a GPU. Else glibc unmaps each large tensor, and every step faults them in again."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def find_device(name: str) -> torch.device:

@@ -142,7 +142,7 @@ class Decoder:
         self._rows = [list(prompt) for prompt in prompts]
         self._unseen, self._real = model._padded(prompts, "left")
         self._cache: Any = None
-        self._casts: dict[torch.nn.Module, Tensor] = {}
+        self._weight_copies: dict[torch.nn.Module, Tensor] = {}
 
     def next_logits(self) -> Tensor:
         """[rows, vocabulary]."""
@@ -154,7 +154,7 @@ class Decoder:
             inputs["position_ids"] = (self._real.cumsum(1) - 1).clamp(min=0)[:, -self._unseen.shape[1] :]
         real_tokens = RealTokens.of(self._real) if self._cache is None else None
         inputs[model._cache_name] = self._cache
-        with model._linear_layers.keeping_casts(self._casts):
+        with model._linear_layers.keeping_copies(self._weight_copies):
             output = model._forward(lambda hidden: hidden[:, -1:], real_tokens, **inputs)
         self._cache = getattr(output, model._cache_name)
         return output.logits[:, -1, : model.vocabulary]
