@@ -1,7 +1,6 @@
 """Elastic training: add, preempt, kill or freeze any node, and end with the same weights."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from elastic_opd.errors import (
     CallsDifferError,
@@ -10,6 +9,7 @@ from elastic_opd.errors import (
     StateChangedError,
     TaskError,
 )
+from elastic_opd.imports import on_first_use
 
 if TYPE_CHECKING:
     from elastic_opd.agent import ElasticOPDAgent, launch
@@ -30,18 +30,14 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `--help`, `status` and torchrun's plug-in never pay for torch.
-_HOMES = {
-    "ElasticOPDAgent": "agent",
-    "launch": "agent",
-    "Job": "job",
-    "join": "job",
-    "LaunchSettings": "settings",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "distributed":
-        return import_module(f"{__name__}.distributed")
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "ElasticOPDAgent": "agent:ElasticOPDAgent",
+        "launch": "agent:launch",
+        "Job": "job:Job",
+        "join": "job:join",
+        "LaunchSettings": "settings:LaunchSettings",
+        "distributed": "distributed",
+    },
+)

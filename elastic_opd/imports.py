@@ -1,8 +1,10 @@
 """A node's start is mostly the import of torch and transformers."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any
 
 
 @contextmanager
@@ -14,3 +16,15 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def on_first_use(package: str, places: Mapping[str, str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`. `places` gives each name's `module` or `module:name` inside the package."""
+
+    def load(name: str) -> Any:
+        if name not in places:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module, _, attribute = places[name].partition(":")
+        return resolve_name(f"{package}.{module}:{attribute}")
+
+    return load

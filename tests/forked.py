@@ -8,7 +8,7 @@ import os
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["elastic_opd.agent", "elastic_opd.cli.node"])
+_CONTEXT.set_forkserver_preload(["elastic_opd.agent.agent", "elastic_opd.cli.node"])
 
 
 class ForkedCommand:

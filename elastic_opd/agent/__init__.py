@@ -1,7 +1,15 @@
 """The agent: it owns a node's membership, and watches its workers."""
 
-from elastic_opd.agent.agent import ElasticOPDAgent
+from typing import TYPE_CHECKING
+
 from elastic_opd.agent.launching import launch
 from elastic_opd.agent.progress import JobProgress
+from elastic_opd.imports import on_first_use
+
+if TYPE_CHECKING:
+    from elastic_opd.agent.agent import ElasticOPDAgent
 
 __all__ = ["ElasticOPDAgent", "JobProgress", "launch"]
+
+# It imports torch, and `launch` starts the workers before that.
+__getattr__ = on_first_use(__name__, {"ElasticOPDAgent": "agent:ElasticOPDAgent"})

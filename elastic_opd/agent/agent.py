@@ -2,9 +2,7 @@
 
 import json
 import logging
-import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +15,8 @@ from torch.distributed.elastic.metrics import put_metric
 from elastic_opd.agent.post import Post
 from elastic_opd.agent.processes import ProcessAgent
 from elastic_opd.agent.progress import JobProgress, speeds_by_rate, stragglers
-from elastic_opd.agent.setup import open_store, worker_spec
 from elastic_opd.agent.shift import Shift
 from elastic_opd.agent.verdict import Verdict
-from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
 from elastic_opd.errors import ExitStatus
 from elastic_opd.log import log
 from elastic_opd.rendezvous.membership import finish_if_last
@@ -38,12 +34,11 @@ class ElasticOPDAgent(ProcessAgent):
     quick, and give every node of a job the same class. An exception in one ends the node.
     """
 
-    def __init__(self, settings: LaunchSettings) -> None:
-        super().__init__(worker_spec(settings))
+    def __init__(self, settings: LaunchSettings, _post: Post | None = None) -> None:
+        super().__init__(settings, _post)
         self.settings = settings
-        self.name = settings.node_name or f"{socket.gethostname()}-{os.getpid()}"
+        self.name = self._post.name
         self.exit_status = ExitStatus.FAILED
-        self._post = Post(settings, self.name, *open_store(settings))
         self._nodes_before = 0
 
     def should_rendezvous(self, members: Sequence[str], waiting: Sequence[str]) -> bool:
@@ -113,13 +108,12 @@ class ElasticOPDAgent(ProcessAgent):
 
     def _work_a_shift(self) -> ExitStatus | None:
         """The node's exit status, or None to start new workers."""
-        post, size = self._post, self._worker_group.spec.local_world_size
-        with closing(Shift(post, self, size, self._exit_codes, self._set_ranks)) as shift:
-            identity = f"{shift.node_id} {post.host} {post.switchboard.address} {os.getpid()}"
+        post = self._post
+        self._initialize_workers(self._worker_group)
+        assert post.workers
+        with closing(Shift(post, self, post.workers, self._set_ranks)) as shift:
             try:
-                verdict = shift.run(
-                    self._spawn({AGENT_VARIABLE: identity, RUN_DIR_VARIABLE: str(post.run.path)})
-                )
+                verdict = shift.run()
             finally:
                 self._stop_workers(self._worker_group)
             if verdict.status is None and post.signals:
@@ -156,7 +150,7 @@ class ElasticOPDAgent(ProcessAgent):
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        before = {number: signal.getsignal(number) for number in (*_SIGNALS, signal.SIGQUIT)}
+        before = {number: signal.getsignal(number) for number in _SIGNALS}
         for number in _SIGNALS:
             if not (number == signal.SIGHUP and before[number] == signal.SIG_IGN):  # As under nohup.
                 signal.signal(number, note)

@@ -1,7 +1,6 @@
 """One set of local workers, from their start to their end, as their agent hears from them."""
 
 import os
-import secrets
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -13,8 +12,8 @@ from elastic_opd.rendezvous.records import Generation
 
 
 class Crew:
-    def __init__(self, size: int) -> None:
-        self.node_id = secrets.token_hex(8)
+    def __init__(self, node_id: str, size: int) -> None:
+        self.node_id = node_id
         self.size = size
         self.vitals: dict[int, Vitals] = {}
         self.channels: dict[Channel, int] = {}

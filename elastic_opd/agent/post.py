@@ -1,5 +1,7 @@
 """What a node keeps across restarts of its workers: its store, its listeners and its inbox."""
 
+import os
+import socket
 import time
 from queue import SimpleQueue
 from signal import Signals
@@ -7,17 +9,23 @@ from typing import Any
 
 import psutil
 
-from elastic_opd.addresses import LOOPBACK, Acceptor
+from elastic_opd.addresses import LOOPBACK, Acceptor, listen
+from elastic_opd.agent.workers import LocalWorkers
 from elastic_opd.channel import Channel
+from elastic_opd.errors import InputError, JobError
+from elastic_opd.rendezvous.embedded import EmbeddedStore
 from elastic_opd.rendezvous.probe import Responder
-from elastic_opd.rendezvous.store import Store
+from elastic_opd.rendezvous.store import Store, StoreUnavailableError
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.settings import LaunchSettings
 
 
 class Post:
-    def __init__(self, settings: LaunchSettings, name: str, store: Store, host: str) -> None:
-        self.settings, self.name, self.store, self.host = settings, name, store, host
+    def __init__(self, settings: LaunchSettings) -> None:
+        self.settings = settings
+        self.name = settings.node_name or f"{socket.gethostname()}-{os.getpid()}"
+        self.store, self.host = _open_store(settings)
+        self.workers: LocalWorkers | None = None
         self.run = RunDirectory(settings.run_dir.absolute())
         self.job = f"{settings.rdzv_backend} {settings.rdzv_id}".strip()
         self.outcome_at_start = self.run.outcome()
@@ -28,7 +36,19 @@ class Post:
         self.inbox: SimpleQueue[tuple[Channel, Any] | None] = SimpleQueue()
         self.switchboard = Acceptor(LOOPBACK, lambda connection: Channel(connection, self._deliver))
         """Where workers connect. Each must name its node's random id."""
-        self.responder = Responder(host, name, settings.heartbeat_timeout / 3)
+        self.responder = Responder(self.host, self.name, settings.heartbeat_timeout / 3)
+
+    def start_workers(self, restarts: int = 0) -> LocalWorkers:
+        """Unless they are started already."""
+        self.workers = self.workers or LocalWorkers(
+            self.settings, self.host, self.switchboard.address, restarts
+        )
+        return self.workers
+
+    def kill_workers(self) -> None:
+        if self.workers:
+            self.workers.kill()
+            self.workers = None
 
     def wake(self) -> None:
         self.inbox.put(None)
@@ -37,6 +57,40 @@ class Post:
         self.inbox.put((channel, message))
 
     def close(self) -> None:
+        self.kill_workers()
         self.switchboard.close()
         self.responder.close()
         self.store.close()
+
+
+def _open_store(settings: LaunchSettings) -> tuple[Store, str]:
+    """The store, and the IP address at which other nodes reach this one."""
+    host = _own_ip(settings.local_addr) if settings.local_addr else None
+    if settings.rdzv_backend == "embedded":
+        folder = settings.run_dir.absolute() / "rendezvous"
+        return EmbeddedStore(folder, lease_seconds=settings.heartbeat_timeout), LOOPBACK
+    # Imported here, so that a job on one machine does not wait for gRPC.
+    from elastic_opd.rendezvous.etcd import EtcdStore
+
+    store = EtcdStore(
+        settings.rdzv_endpoint,
+        settings.rdzv_id,
+        lease_seconds=settings.heartbeat_timeout,
+        options=settings.rdzv_options,
+    )
+    try:
+        return store, host or store.local_address()
+    except StoreUnavailableError as error:
+        store.close()
+        raise JobError(f"{error}; check --rdzv-endpoint, or give --local-addr to wait for it") from None
+
+
+def _own_ip(address: str) -> str:
+    try:
+        ip = str(socket.getaddrinfo(address, None, type=socket.SOCK_STREAM)[0][4][0])
+        listen(ip)[0].close()
+    except OSError as error:
+        raise InputError(
+            f"--local-addr {address} is not an address of this machine: {error.strerror}"
+        ) from None
+    return ip

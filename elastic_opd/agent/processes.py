@@ -1,45 +1,72 @@
-"""torchelastic's agent, as far as it starts, reaps and reports on local worker processes."""
+"""torchelastic's agent, as far as it keeps and reports on a group of local workers."""
 
 import json
-import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import sys
 from typing import Any
 
-import psutil
 from torch.distributed import HashStore
 from torch.distributed.elastic.agent.server import Worker, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.events import Event, EventSource, record
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo
 
 from elastic_opd import addresses
+from elastic_opd.agent.post import Post
+from elastic_opd.agent.workers import worker_count
 from elastic_opd.rendezvous.records import Generation
+from elastic_opd.settings import LaunchSettings
 
-_ENVIRONMENT = {
-    # NCCL's watchdog would kill the survivors of a fault.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # torchelastic's handlers raise wherever the agent happens to be. It may have the one that means "abort".
-    "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGQUIT",
-}
+
+class _Label(RendezvousHandler):
+    """torchelastic names a job by its handler. This agent forms generations without one."""
+
+    def __init__(self, settings: LaunchSettings) -> None:
+        self._settings = settings
+
+    def get_backend(self) -> str:
+        return self._settings.rdzv_backend
+
+    def get_run_id(self) -> str:
+        return self._settings.rdzv_id or "embedded"
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        raise NotImplementedError("ElasticOPDAgent forms its own generations")
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        raise NotImplementedError("a node never closes the job for the others")
+
+    def num_nodes_waiting(self) -> int:
+        raise NotImplementedError("override ElasticOPDAgent.should_rendezvous, which is told who waits")
+
+    def shutdown(self) -> bool:
+        return True
 
 
 class ProcessAgent(LocalElasticAgent):
-    """Workers start before any rendezvous, so that loading a model holds up nobody else."""
-
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, settings: LaunchSettings, post: Post | None) -> None:
+        spec = WorkerSpec(
+            role="worker",
+            local_world_size=worker_count(settings),
+            rdzv_handler=_Label(settings),
+            entrypoint=sys.executable,
+            max_restarts=settings.max_restarts,
+            event_log_handler=settings.event_log_handler,
+        )
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
-        # It logs each signal and exit as a fault. This agent says what they mean, once.
-        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+        self._post = post or Post(settings)
 
-    def _spawn(self, environment: Mapping[str, str]) -> dict[int, int]:
-        """Start the workers. Returns their process ids by local rank."""
-        with _environment({**_ENVIRONMENT, **environment}):
-            self._initialize_workers(self._worker_group)
-        return {worker.local_rank: worker.id for worker in self._worker_group.workers}
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        return self._post.start_workers(worker_group.spec.max_restarts - self._remaining_restarts).pids
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGKILL, timeout: int = 30) -> None:
+        self._post.kill_workers()
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
         size = worker_group.spec.local_world_size
@@ -57,19 +84,6 @@ class ProcessAgent(LocalElasticAgent):
             worker.global_rank = worker.role_rank = first_rank + worker.local_rank
             worker.world_size = worker.role_world_size = generation.world_size
         self._emit("RENDEZVOUS")
-
-    def _exit_codes(self) -> dict[int, int]:
-        """Of the workers that have exited. `_monitor_workers` would stop the rest, which may have to save."""
-        handlers = getattr(self._pcontext, "subprocess_handlers", {})
-        return {rank: code for rank, handler in handlers.items() if (code := handler.proc.poll()) is not None}
-
-    def _shutdown(self, death_sig: signal.Signals = signal.SIGKILL, timeout: int = 30) -> None:
-        # Each worker leads a process group. What it started, such as data loaders, goes with it.
-        for pid in self._pcontext.pids().values() if self._pcontext else ():
-            with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
-                if not psutil.pid_exists(pid) or psutil.Process(pid).ppid() == os.getpid():
-                    os.killpg(pid, signal.SIGKILL)
-        super()._shutdown(signal.SIGKILL, timeout)
 
     def _emit(self, state: str) -> None:
         record(self._construct_event(state, EventSource.AGENT), self._worker_group.spec.event_log_handler)
@@ -107,17 +121,3 @@ class ProcessAgent(LocalElasticAgent):
             "metadata": json.dumps(details),
         }
         return Event(f"torchelastic.worker.status.{state}", source=source, metadata=metadata)
-
-
-@contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from queue import Empty
@@ -15,6 +15,7 @@ from elastic_opd.agent.lookout import LOOK_SECONDS, Duties, Lookout
 from elastic_opd.agent.post import Post
 from elastic_opd.agent.progress import Vitals
 from elastic_opd.agent.verdict import GRACE_SECONDS, Verdict
+from elastic_opd.agent.workers import LocalWorkers
 from elastic_opd.channel import (
     Attach,
     Channel,
@@ -43,14 +44,13 @@ class Shift:
         self,
         post: Post,
         duties: Duties,
-        size: int,
-        exit_codes: Callable[[], dict[int, int]],
+        workers: LocalWorkers,
         on_generation: Callable[[Generation, str], None],
     ) -> None:
         self._post, self._duties, self._settings = post, duties, post.settings
-        self._exit_codes, self._on_generation = exit_codes, on_generation
-        self._crew = Crew(size)
-        self.node_id = self._crew.node_id
+        self._workers, self._on_generation = workers, on_generation
+        self.node_id = workers.node_id
+        self._crew = Crew(self.node_id, len(workers.pids))
         self._fence = Fence(post.run, self.node_id)
         self._chronicle = Chronicle(self._fence, self.node_id)
         self._clock = AwakeClock(1.0)
@@ -62,14 +62,14 @@ class Shift:
         self._looked_at = 0.0
         self._troubled_at: float | None = None
 
-    def run(self, pids: Mapping[int, int]) -> Verdict:
-        now = self._clock.tick()
+    def run(self) -> Verdict:
+        now, pids = self._clock.tick(), self._workers.pids
         self._crew.vitals = {rank: Vitals(pid, now) for rank, pid in pids.items()}
         while True:
             self._read_inbox()
             self._post.turned_at = time.monotonic()
             self._follow_membership()
-            if codes := self._exit_codes():
+            if codes := self._workers.exit_codes():
                 self._note_exits(codes)
             if self._post.signals:
                 self._leave()

@@ -9,9 +9,9 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
 
+import elastic_opd
 from elastic_opd.errors import ExitStatus, InputError
 from elastic_opd.flags import FlagParser, flag, to_flags, validate
-from elastic_opd.imports import heavy_imports
 from elastic_opd.log import log
 from elastic_opd.runlog.sinks import check_sinks
 from elastic_opd.settings import LaunchSettings
@@ -90,10 +90,7 @@ def _launch(values: Mapping[str, Any], **worker: Any) -> int:
     if os.environ.get("PET_MASTER_ADDR") and settings.rdzv_backend == "embedded" and settings.min_nodes > 1:
         log.warning("PET_MASTER_ADDR is not used; nodes on other machines can join only through etcd")
 
-    with heavy_imports():
-        from elastic_opd import launch
-
-    return launch(settings)
+    return elastic_opd.launch(settings)
 
 
 def _check_prompts(settings: SamplingSettings, *names: str) -> None:

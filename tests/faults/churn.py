@@ -10,9 +10,10 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import elastic_opd.job
-from elastic_opd.agent import ElasticOPDAgent, launch
+from elastic_opd.agent import ElasticOPDAgent, launch, workers
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.settings import LaunchSettings
 
@@ -23,19 +24,20 @@ def be_a_node(name, run_dir, endpoint, toy_args):
     os.setsid()
     orders, order = os.pipe()
     if not (worker := os.fork()):
-        os.environ.update(json.loads(os.read(orders, 4096)), LOCAL_RANK="0", TOY_NODE=name)
+        with open(orders) as lines:
+            os.environ.update(json.loads(lines.readline()), TOY_NODE=name)
         sys.argv = [str(TOY), *toy_args]
         runpy.run_path(str(TOY), run_name="__main__")
         os._exit(0)
 
-    class Forked(ElasticOPDAgent):
-        def _spawn(self, environment):
-            self._rendezvous(self._worker_group)
-            os.write(order, json.dumps(environment).encode())
-            return {0: worker}
+    def hand_over(_command, env, **_):
+        os.write(order, json.dumps(env).encode() + b"\n")
+        return SimpleNamespace(pid=worker, poll=lambda: None)
 
+    workers.Popen = hand_over
     store = {"rdzv_endpoint": endpoint, "rdzv_id": Path(run_dir).parent.name} if endpoint else {}
-    os._exit(launch(LaunchSettings(run_dir=run_dir, script=str(TOY), node_name=name, **store), Forked))
+    settings = LaunchSettings(run_dir=run_dir, script=str(TOY), node_name=name, **store)
+    os._exit(launch(settings, ElasticOPDAgent))
 
 
 def main(count, run_dir, endpoint, *toy_args):
