@@ -56,7 +56,7 @@ class LinearLayers:
 
     def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
-        if self._copies is not None:
+        if self._copies is not None and inputs.numel():
             if layer not in self._copies:
                 self._copies[layer] = _for_decoding(weight, layer.weight.requires_grad, len(inputs))
             weight = self._copies[layer]
@@ -74,7 +74,8 @@ def _for_decoding(weight: Tensor, is_trained: bool, batch: int) -> Tensor:
     if torch.is_autocast_enabled(weight.device.type):
         return weight.bfloat16()
     # Packed for oneDNN. A trained weight's copy fits in the memory that its gradient takes later.
-    if is_trained and batch >= _LEAST_BATCH_TO_PACK and _onednn_takes(weight):
+    # A transposed one takes longer to pack than it saves.
+    if is_trained and weight.is_contiguous() and batch >= _LEAST_BATCH_TO_PACK and _onednn_takes(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight, batch)
     return weight
 
@@ -85,7 +86,7 @@ def _onednn_takes(values: Tensor) -> bool:
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+        return _onednn_linear(rows, weight, bias)
     # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
     # On Intel's, oneDNN is the slower for a transposed matrix, as in every backward pass.
     # The choice must not follow the grad mode, or a student would differ from an identical teacher.
@@ -102,8 +103,8 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ weight.T + bias, by the operator that torch.compile emits. `weight` may be transposed."""
-    if not weight.T.is_contiguous():
+    """rows @ weight.T + bias, by torch.compile's operator. `weight` may be transposed or packed."""
+    if not (weight.is_mkldnn or weight.T.is_contiguous()):
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 

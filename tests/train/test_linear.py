@@ -20,3 +20,15 @@ def test_either_makers_kernels_give_the_outputs_and_gradients_of_plain_layers(mo
     for model in (plain, tuned):
         model(inputs).exp().sum().backward()
     torch.testing.assert_close([p.grad for p in tuned.parameters()], [p.grad for p in plain.parameters()])
+
+
+@torch.inference_mode()
+def test_only_trained_weights_are_packed_for_decoding_and_any_later_batch_gets_the_plain_outputs():
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3).requires_grad_(False))
+    tuned, copies = copy.deepcopy(plain), {}
+    with linear.LinearLayers(tuned).keeping_copies(copies):
+        for rows in (8, 1, 0):
+            inputs = torch.randn(rows, 1, 5)
+            torch.testing.assert_close(tuned(inputs), plain(inputs))
+    assert [copies[layer].is_mkldnn for layer in tuned] == [torch.backends.mkldnn.is_available(), False]
