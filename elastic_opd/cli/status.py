@@ -88,10 +88,10 @@ def _screen(status: Status, *, every_member: bool) -> RenderableType:
         behind = status.step - status.checkpoint
         ago = f", {counted(behind, 'step')} back" if behind > 0 else ""
         table.add_row("checkpoint", f"step {status.checkpoint:,}{ago}")
-    kinds = (("loss", "lost"), ("join", "joined"))
+    kinds = (("join", "joined"), ("loss", "lost"))
     so_far = [f"{status.event_counts[kind]} {verb}" for kind, verb in kinds if kind in status.event_counts]
     if so_far:
-        table.add_row("nodes", f"{' and '.join(so_far)} since the start")
+        table.add_row("nodes", f"{' and '.join(so_far)} in all")
     if status.members:
         table.add_row("workers", _members(status, every_member))
     if status.spares:

@@ -32,6 +32,8 @@ _HOPELESS_SECONDS = 3.0
 _WRITER_SILENCE = 3.0
 # How long the main thread gets to notice, in case it is deep in native code.
 _UNWIND_SECONDS = 5.0
+# An exception in one of these would leave a lock held for good.
+_LOCKING = (threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class Departure:
         self._status: int | None = None
         self._interrupts = 0
         self._pid = os.getpid()
-        self._closed = threading.Event()
+        self._unwinding = False
+        self._signalling = threading.Lock()
         self._handlers: dict[int, Any] = {}
         worker.on_depart = self.begin
         if threading.current_thread() is threading.main_thread():
@@ -69,22 +72,24 @@ class Departure:
         self.safe_point = SafePoint(position, self._replica.glance(), snapshot)
         if self._order:
             with self._worker.holding_still():
-                self._closed.wait()
+                while not self._unwinding:
+                    time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
-        self._closed.set()
+        with self._signalling:
+            self._unwinding = True
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._interrupts += number == signal.SIGINT
         if os.getpid() != self._pid or self._interrupts > 1:
             os._exit(ExitStatus.PREEMPTED)  # A forked child, or a second Ctrl-C.
         if self._status is None:
             # On a thread, because the main thread may have been interrupted holding any lock.
             threading.Thread(target=self._worker.launcher.tell, args=(Signalled(),), daemon=True).start()
-        elif not self._closed.is_set():
-            self._closed.set()
+        elif not self._unwinding and not (frame and frame.f_code in _LOCKING):
+            self._unwinding = True
             raise SystemExit(self._status)
 
     def _depart(self, order: Depart) -> None:
@@ -101,10 +106,15 @@ class Departure:
         self._worker.saving = False
         self._worker.launcher.linger()
         self._status = int(status)
-        if self._handlers and not self._closed.is_set():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-        if not self._closed.wait(_UNWIND_SECONDS if self._handlers else 0):
-            os._exit(status)
+        deadline = time.monotonic() + _UNWIND_SECONDS
+        while True:
+            with self._signalling:
+                if self._unwinding:
+                    return
+                if not self._handlers or time.monotonic() > deadline:
+                    os._exit(status)
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            time.sleep(_POLL_SECONDS)
 
     def _save(self, order: Depart, step: int) -> None:
         worker = self._worker

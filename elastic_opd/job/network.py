@@ -28,7 +28,7 @@ _PING = frame(None)
 _TICK_SECONDS = 0.05
 # A peer may hear of a generation first, so a connection waits this long to be claimed.
 _PARKED_SECONDS = 60.0
-_LAST_WORDS_SECONDS = 2.0
+_CLOSING_SECONDS = 2.0
 
 
 class GenerationEndedError(ConnectionError):
@@ -118,7 +118,7 @@ class Network:
                 )
 
     def close(self) -> None:
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _CLOSING_SECONDS
         with self._lock:
             while any(link.connection and link.unsent for link in self._links.values()):
                 if time.monotonic() > deadline:
@@ -126,8 +126,7 @@ class Network:
                 self._lock.wait(_TICK_SECONDS)
             self._closed = True
             hang_up(self._server)
-        # Bounded, because the SystemExit that a signal raises may have left this thread holding the lock.
-        self._thread.join(_LAST_WORDS_SECONDS)
+        self._thread.join(_CLOSING_SECONDS)
         with self._lock:
             self._end_generation()
             self._group = None

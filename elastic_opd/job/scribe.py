@@ -103,7 +103,10 @@ class Scribe:
     def save_in_background(self, take_snapshot: Callable[[], State], cause: str) -> None:
         # One at a time, so that a slow disk holds up the job instead of filling the memory.
         self.finish_saving()
-        self._checkpoint = self._checkpoints.submit(self._save_or_warn, take_snapshot(), self.position, cause)
+        request = self._request_time()
+        self._checkpoint = self._checkpoints.submit(
+            self._save_or_warn, take_snapshot(), self.position, cause, request
+        )
         self.requests.discard("checkpoint")
 
     def finish_saving(self) -> None:
@@ -184,7 +187,12 @@ class Scribe:
         progress = Progress(generation=self._worker.generation, step=step, steps=self.steps, members=members)
         self._fence.write(self._fence.run.progress_file, progress)
 
-    def _save_or_warn(self, state: State, position: Position, cause: str) -> None:
+    def _request_time(self) -> int | None:
+        with suppress(OSError):
+            return self._fence.run.request_file("checkpoint").stat().st_mtime_ns
+        return None
+
+    def _save_or_warn(self, state: State, position: Position, cause: str, request: int | None) -> None:
         with suppress(SupersededError):
             try:
                 self.save(state, position, cause)
@@ -195,8 +203,10 @@ class Scribe:
                 complaint = cannot_save(position.step, error)
                 log.error("%s. Training goes on", complaint)
                 self._fence.event("error", complaint)
-            with suppress(OSError):
-                self._fence.remove(self._fence.run.request_file("checkpoint"))
+            # One that came during the write asks for a newer state than this.
+            if request is not None and request == self._request_time():
+                with suppress(OSError):
+                    self._fence.remove(self._fence.run.request_file("checkpoint"))
 
     def _drop_writer(self) -> None:
         if self._writer:

@@ -129,7 +129,6 @@ class Stepper:
         self._on_main(
             "the outcome", write, lambda error: f"cannot write {run.outcome_file}: {error}", is_recorded
         )
-        worker.expect_goodbyes()
         worker.launcher.tell(
             Ended("done" if outcome.state == "done" else "stopped", outcome.cause, outcome.step)
         )

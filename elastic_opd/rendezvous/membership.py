@@ -61,7 +61,7 @@ class Standing:
 def anyone_answers(store: Store, timeout: float) -> bool:
     """Whether the job has a live node. A lease alone may have outlived its node."""
     try:
-        return _any_alive(store.view(), timeout)
+        return _any_alive(store.view(), timeout / 2)
     except StoreUnavailableError:
         return False
 
@@ -70,13 +70,13 @@ def finish_if_last(store: Store, marker: str, timeout: float) -> None:
     """Shrink a job that is done. A node that died just before the end still has its lease, but no say."""
     with suppress(StoreUnavailableError):
         view = store.view()
-        if len(view.nodes) <= _MEMBERS_TRIED and not _any_alive(view, timeout):
+        if len(view.nodes) <= _MEMBERS_TRIED and not _any_alive(view, timeout / 6):
             store.finish(marker, gone=view.nodes.keys())
 
 
-def _any_alive(view: View, timeout: float) -> bool:
+def _any_alive(view: View, patience: float) -> bool:
     nodes = (_RECORD.validate_json(record).node for record in islice(view.nodes.values(), _MEMBERS_TRIED))
-    return any(probe(node, timeout / 6) == "alive" for node in nodes)
+    return any(probe(node, patience) == "alive" for node in nodes)
 
 
 class Membership:

@@ -20,7 +20,8 @@ from elastic_opd.train.prompts import read_prompts
 from tests import tiny_models
 from tests.harness import wait_until
 
-STEPS = 24
+STEPS = 48
+"""The kill comes with a third of them left, which must outlast any stall of the demo's own process."""
 DEADLINE_SECONDS = 900
 
 

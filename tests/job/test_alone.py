@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import elastic_opd
 from elastic_opd import CallsDifferError, InputError, StateChangedError, TaskError, join
+from elastic_opd.job import checkpoints
 from elastic_opd.runlog.directory import RunDirectory
 
 
@@ -75,6 +76,51 @@ def test_fewer_steps_than_the_run_has_behind_it_are_refused(tmp_path):
         train(tmp_path, 9, crash_at=5, checkpoint_every=2)
     with pytest.raises(InputError, match="at step 4, past the 3 asked for"):
         train(tmp_path, 3)
+
+
+def test_a_checkpoint_that_was_begun_before_a_request_does_not_answer_it(tmp_path, model, monkeypatch):
+    run, asked, write = RunDirectory(tmp_path), threading.Event(), checkpoints.write_folder
+    monkeypatch.setattr(checkpoints, "write_folder", lambda *args: asked.wait() and write(*args))
+    request = run.request_file("checkpoint")
+    with join({"model": model}, run_dir=tmp_path, checkpoint_every=None, checkpoint_seconds=None) as job:
+        for step in job.steps(100_000):
+            if step == 0:
+                job._worker.checkpoint_asked = True
+            elif step == 1:
+                request.touch()
+                asked.set()
+            elif not request.exists():
+                break
+    assert [event["cause"] for event in run.events() if event["kind"] == "checkpoint"][:2] == [
+        "an agent asked for it",
+        "it was asked for",
+    ]
+
+
+LOCKING_SCRIPT = """
+import os, signal, sys, threading, torch, elastic_opd
+lock = threading.Lock()
+changed = threading.Condition(lock)
+
+def spin(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+    while True:
+        with changed:
+            pass
+
+try:
+    with elastic_opd.join({"model": torch.nn.Linear(1, 1)}, run_dir=sys.argv[1]) as job:
+        for step in job.steps(1):
+            job.map([0], spin)
+finally:
+    print("held" if lock.locked() else "free")
+"""
+
+
+@pytest.mark.slow
+def test_leaving_on_a_signal_leaves_no_lock_held(tmp_path):
+    script = subprocess.run([sys.executable, "-c", LOCKING_SCRIPT, tmp_path], capture_output=True, text=True)
+    assert (script.returncode, script.stdout) == (143, "free\n"), script.stderr
 
 
 def test_checkpoints_are_written_by_time(tmp_path):
