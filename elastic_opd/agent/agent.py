@@ -2,12 +2,9 @@
 
 import json
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from types import FrameType
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerState
 from torch.distributed.elastic.metrics import put_metric
@@ -16,6 +13,7 @@ from elastic_opd.agent.post import Post
 from elastic_opd.agent.processes import ProcessAgent
 from elastic_opd.agent.progress import JobProgress, speeds_by_rate, stragglers
 from elastic_opd.agent.shift import Shift
+from elastic_opd.agent.signals import on_signals
 from elastic_opd.agent.verdict import Verdict
 from elastic_opd.errors import ExitStatus
 from elastic_opd.log import log
@@ -23,7 +21,6 @@ from elastic_opd.rendezvous.membership import finish_if_last
 from elastic_opd.runlog.presence import mark_present
 from elastic_opd.settings import LaunchSettings
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STALLED_SECONDS = 120.0
 
 
@@ -96,7 +93,7 @@ class ElasticOPDAgent(ProcessAgent):
         post = self._post
         if not (post.outcome_at_start and post.outcome_at_start.state == "done"):
             mark_present(post.run)
-        with self._signals_noted():
+        with on_signals(post.note_signal):
             while (status := self._work_a_shift()) is None:
                 self._emit("RESTART")
         self.exit_status = status
@@ -140,22 +137,3 @@ class ElasticOPDAgent(ProcessAgent):
         self._remaining_restarts -= 1
         log.warning("%s; restart %d of %d", cause, most - self._remaining_restarts, most)
         return None
-
-    @contextmanager
-    def _signals_noted(self) -> Iterator[None]:
-        def note(number: int, _frame: FrameType | None) -> None:
-            self._post.signals.append(signal.Signals(number))
-            self._post.wake()
-
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = {number: signal.getsignal(number) for number in _SIGNALS}
-        for number in _SIGNALS:
-            if not (number == signal.SIGHUP and before[number] == signal.SIG_IGN):  # As under nohup.
-                signal.signal(number, note)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,16 +1,16 @@
 """What a node keeps across restarts of its workers: its store, its listeners and its inbox."""
 
 import os
+import signal
 import socket
 import time
 from queue import SimpleQueue
-from signal import Signals
 from typing import Any
 
 import psutil
 
 from elastic_opd.addresses import LOOPBACK, Acceptor, listen
-from elastic_opd.agent.workers import LocalWorkers
+from elastic_opd.agent.workers import LocalWorkers, worker_count
 from elastic_opd.channel import Channel
 from elastic_opd.errors import InputError, JobError
 from elastic_opd.rendezvous.embedded import EmbeddedStore
@@ -24,6 +24,7 @@ class Post:
     def __init__(self, settings: LaunchSettings) -> None:
         self.settings = settings
         self.name = settings.node_name or f"{socket.gethostname()}-{os.getpid()}"
+        self.size = worker_count(settings)
         self.store, self.host = _open_store(settings)
         self.workers: LocalWorkers | None = None
         self.run = RunDirectory(settings.run_dir.absolute())
@@ -32,7 +33,7 @@ class Post:
         """How the run ended before this node started. Only a later ending concerns it."""
         self.started = psutil.Process().create_time()
         self.turned_at = time.monotonic()
-        self.signals: list[Signals] = []
+        self.signals: list[signal.Signals] = []
         self.inbox: SimpleQueue[tuple[Channel, Any] | None] = SimpleQueue()
         self.switchboard = Acceptor(LOOPBACK, lambda connection: Channel(connection, self._deliver))
         """Where workers connect. Each must name its node's random id."""
@@ -41,7 +42,7 @@ class Post:
     def start_workers(self, restarts: int = 0) -> LocalWorkers:
         """Unless they are started already."""
         self.workers = self.workers or LocalWorkers(
-            self.settings, self.host, self.switchboard.address, restarts
+            self.settings, self.size, self.host, self.switchboard.address, restarts
         )
         return self.workers
 
@@ -49,6 +50,10 @@ class Post:
         if self.workers:
             self.workers.kill()
             self.workers = None
+
+    def note_signal(self, number: signal.Signals) -> None:
+        self.signals.append(number)
+        self.wake()
 
     def wake(self) -> None:
         self.inbox.put(None)

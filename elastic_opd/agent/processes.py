@@ -16,7 +16,6 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousIn
 
 from elastic_opd import addresses
 from elastic_opd.agent.post import Post
-from elastic_opd.agent.workers import worker_count
 from elastic_opd.rendezvous.records import Generation
 from elastic_opd.settings import LaunchSettings
 
@@ -51,16 +50,16 @@ class _Label(RendezvousHandler):
 
 class ProcessAgent(LocalElasticAgent):
     def __init__(self, settings: LaunchSettings, post: Post | None) -> None:
+        self._post = post or Post(settings)
         spec = WorkerSpec(
             role="worker",
-            local_world_size=worker_count(settings),
+            local_world_size=self._post.size,
             rdzv_handler=_Label(settings),
             entrypoint=sys.executable,
             max_restarts=settings.max_restarts,
             event_log_handler=settings.event_log_handler,
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
-        self._post = post or Post(settings)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         return self._post.start_workers(worker_group.spec.max_restarts - self._remaining_restarts).pids

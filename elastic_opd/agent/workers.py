@@ -13,6 +13,7 @@ import psutil
 from elastic_opd.addresses import LOOPBACK
 from elastic_opd.channel import AGENT_VARIABLE, RUN_DIR_VARIABLE
 from elastic_opd.errors import InputError
+from elastic_opd.imports import heavy_imports
 from elastic_opd.settings import LaunchSettings
 
 # A process that is stuck in a driver outlives even SIGKILL.
@@ -22,9 +23,10 @@ _REAPING_SECONDS = 30
 class LocalWorkers:
     """Started before any rendezvous, so that loading a model holds up nobody else."""
 
-    def __init__(self, settings: LaunchSettings, host: str, switchboard: str, restarts: int) -> None:
+    def __init__(
+        self, settings: LaunchSettings, count: int, host: str, switchboard: str, restarts: int
+    ) -> None:
         self.node_id = secrets.token_hex(8)
-        count = worker_count(settings)
         program = ("-m", settings.module) if settings.module else (str(settings.script),)
         tether = ("-I", "-S", str(Path(__file__).with_name("tether.py")), str(os.getpid()))
         command = (sys.executable, *tether, "-u", *program, *settings.args)
@@ -60,9 +62,11 @@ class LocalWorkers:
 def worker_count(settings: LaunchSettings) -> int:
     if (setting := settings.nproc_per_node).isdigit():
         return int(setting)
-    import torch
-
-    gpus = 0 if setting == "cpu" else torch.cuda.device_count()
+    gpus = 0
+    if setting != "cpu":
+        with heavy_imports():
+            import torch
+        gpus = torch.cuda.device_count()
     if setting == "gpu" and not gpus:
         raise InputError("--nproc-per-node is gpu, but torch sees no GPU on this machine")
     return gpus or len(psutil.Process().cpu_affinity() or ()) or 1
@@ -72,6 +76,7 @@ def _torchrun_variables(settings: LaunchSettings, count: int, restarts: int) -> 
     """As if this node were alone: the job's size and ranks change while its workers live."""
     return {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count)),
+        "ROLE_NAME": "worker",
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "MASTER_ADDR": LOOPBACK,
@@ -79,6 +84,8 @@ def _torchrun_variables(settings: LaunchSettings, count: int, restarts: int) -> 
         "TORCHELASTIC_RUN_ID": settings.rdzv_id or "embedded",
         "TORCHELASTIC_RESTART_COUNT": str(restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCHELASTIC_ERROR_FILE": "",
         # NCCL's watchdog would kill the survivors of a fault.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     }

@@ -54,6 +54,7 @@ class Departure:
         self._interrupts = 0
         self._pid = os.getpid()
         self._unwinding = False
+        self._signal_due = True
         self._signalling = threading.Lock()
         self._handlers: dict[int, Any] = {}
         worker.on_depart = self.begin
@@ -88,7 +89,9 @@ class Departure:
         if self._status is None:
             # On a thread, because the main thread may have been interrupted holding any lock.
             threading.Thread(target=self._worker.launcher.tell, args=(Signalled(),), daemon=True).start()
-        elif not self._unwinding and not (frame and frame.f_code in _LOCKING):
+        elif frame and frame.f_code in _LOCKING:
+            self._signal_due = True
+        elif not self._unwinding:
             self._unwinding = True
             raise SystemExit(self._status)
 
@@ -113,7 +116,9 @@ class Departure:
                     return
                 if not self._handlers or time.monotonic() > deadline:
                     os._exit(status)
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                if self._signal_due:
+                    self._signal_due = False
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             time.sleep(_POLL_SECONDS)
 
     def _save(self, order: Depart, step: int) -> None:

@@ -32,7 +32,7 @@ def be_a_node(name, run_dir, endpoint, toy_args):
 
     def hand_over(_command, env, **_):
         os.write(order, json.dumps(env).encode() + b"\n")
-        return SimpleNamespace(pid=worker, poll=lambda: None)
+        return SimpleNamespace(pid=worker, poll=lambda: None, wait=lambda _: None)
 
     workers.Popen = hand_over
     store = {"rdzv_endpoint": endpoint, "rdzv_id": Path(run_dir).parent.name} if endpoint else {}

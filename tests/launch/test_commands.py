@@ -24,14 +24,18 @@ def test_a_bad_flag_is_one_line_and_status_2(start):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_while_torch_is_importing_ends_the_node_quietly(start, cluster, tmp_path, number):
+def test_a_signal_while_torch_is_importing_ends_the_node_and_its_workers_quietly(
+    start, cluster, tmp_path, number
+):
     # A torch that takes as long to import as the test needs, and swallows exceptions.
     (tmp_path / "torch.py").write_text(
         "import time\nopen('importing', 'w')\ntry:\n    time.sleep(300)\nexcept BaseException:\n    pass"
     )
-    node = start("run", "--run-dir", "run", "torch.py", PYTHONPATH=str(tmp_path))
+    (tmp_path / "script.py").write_text("import subprocess\nsubprocess.run(['sleep', '300'])")
+    node = start("run", "--run-dir", "run", "script.py", PYTHONPATH=str(tmp_path))
     cluster.wait_for((tmp_path / "importing").exists, "the import to begin")
-    node.signal(number)
+    cluster.wait_for(lambda: len(node.workers) == 2, "the worker and its child, which wait for no import")
+    node.signal(number, workers=False)
     assert finish(node, status=143) == ""
 
 
