@@ -5,6 +5,8 @@ of its own and publishes it by renaming. A later generation removes the folders 
 longer members, so a writer that was frozen or cut off finds nothing left to rename.
 """
 
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -119,9 +121,7 @@ class Fence:
             yield scratch / target.name
             (scratch / target.name).lstat()  # If nothing was written, the old one stays.
             target.parent.mkdir(parents=True, exist_ok=True)
-            if target.is_dir():
-                target.rename(scratch / f"old-{target.name}")
-            (scratch / target.name).replace(target)
+            _replace(scratch / target.name, target)
         except Exception:
             self.folder()  # Name the real cause, if the folder was taken away.
             raise
@@ -165,6 +165,20 @@ class Fence:
             # The one before stays, so that a listing that races with this still finds a claim.
             if number < claim.number - 1:
                 _claim_file(self.run, number).unlink(missing_ok=True)
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """A folder has to be moved out of the way first, and another member may publish it in between."""
+    for attempt in itertools.count():
+        if target.is_dir():
+            with suppress(FileNotFoundError):
+                target.rename(draft.with_name(f"old-{attempt}-{target.name}"))
+        try:
+            draft.replace(target)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
 
 
 def _discard(path: Path, staging: Path) -> None:

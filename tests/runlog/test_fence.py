@@ -1,5 +1,8 @@
 """A writer that was dropped, and wakes up in the middle of a write, harms nothing."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from elastic_opd.runlog.directory import RunDirectory
@@ -71,3 +74,20 @@ def test_a_new_main_worker_fills_the_gap_and_the_old_one_appends_to_nothing(tmp_
     new.close()
     assert authors(tmp_path, "metrics") == ["0a", "1a", "2b", "3b"]
     assert authors(tmp_path, "rollouts") == ["0a", "0a", "1a", "1a", "2b", "2b", "3b", "3b"]
+
+
+def test_two_writers_may_publish_one_folder_at_once(tmp_path):
+    fence, target = Fence(RunDirectory(tmp_path), "a"), tmp_path / "shared"
+    fence.claim = Claim(number=1, job="job", node_ids=("a",))
+    both_ready = threading.Barrier(2, timeout=60)
+
+    def publish(text):
+        with fence.publish(target) as draft:
+            draft.mkdir()
+            (draft / "file").write_text(text)
+            both_ready.wait()
+
+    with ThreadPoolExecutor(2) as writers:
+        for _ in range(200):
+            list(writers.map(publish, "xy"))
+            assert (target / "file").read_text() in ("x", "y")

@@ -44,6 +44,7 @@ def test_the_plug_in_loads_next_to_nothing_and_takes_etcd_only_where_torchs_own_
     assert modules == {
         "elastic_opd",
         "elastic_opd.errors",
+        "elastic_opd.imports",
         "elastic_opd.rendezvous",
         "elastic_opd.rendezvous.torchrun_plugin",
     }
