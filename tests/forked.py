@@ -1,21 +1,31 @@
-"""Starts `elastic-opd` from a process that has imported it already. That import is half of a node's start.
+"""Starts nodes from a process that has imported torch and transformers, which is most of a node's start.
 
-Its workers start as ever, and the tests of the launchers and of the manual use the real command.
+Agents and workers are processes of their own all the same. Restarted workers start as ever, and the tests of
+the launchers, the demo and the manual use the real command.
 """
 
+import atexit
+import ctypes
 import multiprocessing
 import os
+import runpy
+import signal
+import subprocess
 import sys
+from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["elastic_opd.agent.agent", "elastic_opd.cli.node"])
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(
+    [f"elastic_opd.{name}" for name in ("agent.agent", "cli.node", "rendezvous.etcd", "train.loop")]
+)
+_PR_SET_PDEATHSIG = 1
 
 
-class ForkedCommand:
-    """As much of `subprocess.Popen` as the harness uses."""
+class _Fork:
+    """As much of `subprocess.Popen` as the harness and the agent use."""
 
-    def __init__(self, arguments, log_file, environment):
-        self._process = _CONTEXT.Process(target=_run, args=(arguments, log_file, environment))
+    def __init__(self, context, function, *arguments):
+        self._process = context.Process(target=function, args=arguments)
         self._process.start()
         self.pid = self._process.pid
 
@@ -26,12 +36,39 @@ class ForkedCommand:
     def poll(self):
         return self.returncode
 
-    def wait(self):
-        self._process.join()
+    def wait(self, timeout=None):
+        self._process.join(timeout)
         return self.returncode
 
 
-def _run(arguments, log_file, environment):
+def fork_command(arguments, log_file, environment):
+    """`elastic-opd ARGUMENTS`."""
+    return _Fork(_SERVER, _be_a_node, arguments, log_file, environment)
+
+
+def fork_first_workers():
+    """The agent that this process becomes gets forks as its workers, made before it has any thread."""
+    from elastic_opd.agent import post, workers
+
+    waiting = []
+
+    def count_and_fork(settings):
+        for _ in range(count := workers.worker_count(settings)):
+            orders, order = multiprocessing.Pipe(duplex=False)
+            waiting.append((_Fork(multiprocessing.get_context("fork"), _be_a_worker, orders), order))
+        return count
+
+    def start(command, env, **options):
+        if not waiting:
+            return subprocess.Popen(command, env=env, **options)
+        worker, order = waiting.pop(0)
+        order.send((command[command.index("-u") + 1 :], env))
+        return worker
+
+    post.worker_count, workers.Popen = count_and_fork, start
+
+
+def _be_a_node(arguments, log_file, environment):
     from elastic_opd.cli import main
 
     os.setsid()
@@ -41,4 +78,33 @@ def _run(arguments, log_file, environment):
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = ["elastic-opd", *arguments]
-    main()
+    fork_first_workers()
+    try:
+        main()
+    finally:
+        for unused in multiprocessing.active_children():
+            unused.kill()
+
+
+def _be_a_worker(orders):
+    """Does what the tether and `python -u` would."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stdout.reconfigure(write_through=True)
+    (program, *arguments), environment = orders.recv()
+    os.environ.update(environment)
+    try:
+        if program == "-m":
+            sys.argv = arguments
+            runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = [program, *arguments]
+            sys.path.insert(0, str(Path(program).parent))
+            runpy.run_path(program, run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)
+    finally:
+        atexit._run_exitfuncs()

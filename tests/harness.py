@@ -11,11 +11,10 @@ from pathlib import Path
 import psutil
 
 from elastic_opd.runlog.directory import RunDirectory
-from tests.forked import ForkedCommand
+from tests.forked import fork_command
 
 ROOT = Path(__file__).parent.parent
 STARTUP = ROOT / "tests" / "startup"
-_FORKED = "forked elastic-opd"
 PATIENCE = 240.0
 """No wait in a passing test comes near this, even on a loaded machine."""
 
@@ -38,13 +37,14 @@ def is_running(process):
 class Process:
     """A program, with its output in a file, and every descendant that was ever seen."""
 
-    def __init__(self, command, log_file, env=None, cwd=None):
+    def __init__(self, command, log_file, env=None, cwd=None, *, forked=False):
+        """If `forked`, the command is the arguments of `elastic-opd`."""
         self.log_file = log_file
         environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{STARTUP}", **(env or {})}
         command = list(map(str, command))
         with log_file.open("wb") as log:
-            if command[0] == _FORKED:
-                self.popen = ForkedCommand(command[1:], log_file, environment)
+            if forked:
+                self.popen = fork_command(command, log_file, environment)
             else:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 self.popen = subprocess.Popen(
@@ -116,10 +116,10 @@ class Cluster:
         self.run = RunDirectory(self.run_dir)
         self.processes = []
 
-    def start(self, *command, name=None, env=None, cwd=None):
+    def start(self, *command, name=None, **options):
         """Any program."""
         log_file = self.folder / f"{len(self.processes)}-{name or 'process'}.log"
-        self.processes.append(Process(command, log_file, env, cwd))
+        self.processes.append(Process(command, log_file, **options))
         return self.processes[-1]
 
     def python(self, *args, **options):
@@ -128,8 +128,9 @@ class Cluster:
     def node(self, command, *args, name=None, env=None, prefix=()):
         """`elastic-opd COMMAND --run-dir ... --node-name NAME ARGS`. The default names are n0, n1, ..."""
         name = name or f"n{len(self.processes)}"
-        cli = (*prefix, sys.executable, "-m", "elastic_opd", command) if prefix else (_FORKED, command)
-        return self.start(*cli, "--run-dir", self.run_dir, "--node-name", name, *args, name=name, env=env)
+        program = (*prefix, sys.executable, "-m", "elastic_opd") if prefix else ()
+        arguments = (command, "--run-dir", self.run_dir, "--node-name", name, *args)
+        return self.start(*program, *arguments, name=name, env=env, forked=not prefix)
 
     def metrics(self):
         return list(self.run.rows("metrics"))

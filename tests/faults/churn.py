@@ -3,40 +3,28 @@
 Every agent and worker is a real process. They are forked from this one, so torch is imported once.
 """
 
-import json
 import os
-import runpy
 import signal
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import elastic_opd.job
-from elastic_opd.agent import ElasticOPDAgent, launch, workers
+import elastic_opd.rendezvous.etcd
+from elastic_opd.agent import ElasticOPDAgent, launch
 from elastic_opd.runlog.directory import RunDirectory
 from elastic_opd.settings import LaunchSettings
+from tests.forked import fork_first_workers
 
 TOY = Path(__file__).with_name("toy.py")
 
 
 def be_a_node(name, run_dir, endpoint, toy_args):
     os.setsid()
-    orders, order = os.pipe()
-    if not (worker := os.fork()):
-        with open(orders) as lines:
-            os.environ.update(json.loads(lines.readline()), TOY_NODE=name)
-        sys.argv = [str(TOY), *toy_args]
-        runpy.run_path(str(TOY), run_name="__main__")
-        os._exit(0)
-
-    def hand_over(_command, env, **_):
-        os.write(order, json.dumps(env).encode() + b"\n")
-        return SimpleNamespace(pid=worker, poll=lambda: None, wait=lambda _: None)
-
-    workers.Popen = hand_over
+    os.environ["TOY_NODE"] = name
+    fork_first_workers()
     store = {"rdzv_endpoint": endpoint, "rdzv_id": Path(run_dir).parent.name} if endpoint else {}
-    settings = LaunchSettings(run_dir=run_dir, script=str(TOY), node_name=name, **store)
+    settings = LaunchSettings(run_dir=run_dir, script=str(TOY), args=toy_args, node_name=name, **store)
     os._exit(launch(settings, ElasticOPDAgent))
 
 
