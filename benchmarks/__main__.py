@@ -86,7 +86,7 @@ def _parse_flags() -> argparse.Namespace:
     rows = f"measure only these rows, or none: {', '.join(ROWS)}"
     parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS), metavar="ROW", help=rows)
     parser.add_argument("--repeats", type=int, default=2, help="scales the samples of a row (default 2)")
-    parser.add_argument("--goodput-seconds", type=int, default=120, help="for each system (default 120)")
+    parser.add_argument("--goodput-seconds", type=int, default=300, help="for each system (default 300)")
     parser.add_argument("--smoke", action="store_true", help="run at the smallest sizes, and publish nothing")
     flags = parser.parse_args()
     if flags.repeats < 1 or flags.goodput_seconds < 1:

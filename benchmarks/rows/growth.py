@@ -1,5 +1,6 @@
 """Time and memory at 10 times the tasks, the parameters and the steps."""
 
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -15,26 +16,28 @@ _NOISE = 1.1
 
 def measure(bench: Bench) -> dict[str, Any]:
     shrink = 10 if bench.smoke else 1
-    figures: dict[str, list[dict[str, Any]]] = {"tasks": [], "parameters": [], "steps": []}
+    figures: dict[str, dict[int, dict[str, Any]]] = {"tasks": {}, "parameters": {}, "steps": {}}
 
     def note(kind: str, count: int, job: Ours, first: int, last: int) -> None:
         job.wait_for(lambda: len(job.commits()) > last, f"step {last}", 300)
-        seconds = gaps(job.commits()[first : last + 1])
-        figures[kind].append({"count": count, "seconds": seconds, "peak_bytes": job.peak_bytes()})
+        size = figures[kind].setdefault(count, {"count": count, "seconds": [], "peak_bytes": 0})
+        size["seconds"] += gaps(job.commits()[first : last + 1])
+        size["peak_bytes"] = max(size["peak_bytes"], job.peak_bytes())
 
     def launched(name: str, workload: Workload) -> Ours:
         job = Ours(bench.folder / name, workload, f"--nproc-per-node={_WORKERS}")
         job.add_nodes()
         return job
 
+    # The sizes take turns, and run for about as long, so that a change in the machine's speed hits both.
     for kind, least in (("tasks", 1000 // shrink), ("parameters", 10_000_000 // shrink)):
-        for count in (least, 10 * least):
-            with launched(f"{count}-{kind}", Workload(**{"tasks": _WORKERS, kind: count})) as job:
-                note(kind, count, job, 0, bench.repeats)
+        for turn, (count, steps) in product(range(bench.repeats), ((least, 20), (10 * least, 2))):
+            with launched(f"{count}-{kind}-{turn}", Workload(**{"tasks": _WORKERS, kind: count})) as job:
+                note(kind, count, job, 0, steps)
     with launched("steps", Workload(_WORKERS)) as job:
         for count in (1000 // shrink, 10_000 // shrink):
             note("steps", count, job, count - 500 // shrink, count)
-    return figures
+    return {kind: list(sizes.values()) for kind, sizes in figures.items()}
 
 
 def lines(figures: dict[str, Any]) -> list[Line]:
