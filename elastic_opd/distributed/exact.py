@@ -129,11 +129,10 @@ class GradientSum:
     def _totals_alone(self) -> dict[int, torch.Tensor]:
         totals = dict(self._only)
         if self._scale is not None:
-            zero = torch.zeros(())
             for gradient in totals.values():
                 for (part,) in self._chunks(gradient):
                     # The same bits as through integers, which have no negative zero.
-                    torch.add(zero, part.mul_(self._scale).round_(), alpha=1 / self._scale, out=part)
+                    part.mul_(self._scale).round_().div_(self._scale).add_(0.0)
         for index, values in self._sums.items():
             totals[index] = self._new_total(index)
             self._to_floats(values, totals[index])

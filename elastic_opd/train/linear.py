@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 _ON_INTEL = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _LEAST_BATCH_TO_PACK = 4
-_ONEDNN_ROWS_ON_INTEL = range(4, 17)
 
 
 class RealTokens(NamedTuple):
@@ -56,11 +55,10 @@ class LinearLayers:
             self._copies = None
 
     def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
-        if self._copies is None or not inputs.numel():
-            weight = _weight_of(layer)
-        else:
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
+        if self._copies is not None and inputs.numel():
             if layer not in self._copies:
-                self._copies[layer] = _for_decoding(layer, len(inputs))
+                self._copies[layer] = _for_decoding(weight, layer.weight.requires_grad, len(inputs))
             weight = self._copies[layer]
         rows = inputs.reshape(-1, inputs.shape[-1])
         real = self.real_tokens
@@ -69,16 +67,10 @@ class LinearLayers:
         else:
             outputs = _linear(rows.index_select(0, real.positions), weight, layer.bias)
             outputs = outputs.new_zeros(len(rows), len(weight)).index_copy_(0, real.positions, outputs)
-        return outputs.view(*inputs.shape[:-1], outputs.shape[1])
+        return outputs.view(*inputs.shape[:-1], len(weight))
 
 
-def _weight_of(layer: Any) -> Tensor:
-    """[out, in]."""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-
-
-def _for_decoding(layer: Any, batch: int) -> Tensor:
-    weight, is_trained = _weight_of(layer), layer.weight.requires_grad
+def _for_decoding(weight: Tensor, is_trained: bool, batch: int) -> Tensor:
     if torch.is_autocast_enabled(weight.device.type):
         return weight.bfloat16()
     # Packed for oneDNN. A trained weight's copy fits in the memory that its gradient takes later.
@@ -96,11 +88,11 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.is_mkldnn:
         return _onednn_linear(rows, weight, bias)
     # torch gives float32 products to MKL, which takes twice as long as oneDNN on AMD processors.
-    # On Intel's, oneDNN is the faster only for a few rows, and never for a transposed matrix.
+    # On Intel's, oneDNN is the slower for a transposed matrix, as in every backward pass.
     # The choice must not follow the grad mode, or a student would differ from an identical teacher.
     if (
-        (not _ON_INTEL or (len(rows) in _ONEDNN_ROWS_ON_INTEL and weight.is_contiguous()))
-        and _onednn_takes(weight)
+        _onednn_takes(weight)
+        and (weight.is_contiguous() or not _ON_INTEL)
         and rows.dtype == weight.dtype
         and len(rows) > 0
         and not torch.is_autocast_enabled("cpu")
