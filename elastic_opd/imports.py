@@ -1,5 +1,6 @@
 """A node's start is mostly the import of torch and transformers."""
 
+import atexit
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        # Triton, which comes with torch's CUDA builds, prints a list of whatever outlives the interpreter.
+        atexit.register(gc.unfreeze)
 
 
 def on_first_use(package: str, places: Mapping[str, str]) -> Callable[[str], Any]:

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+from importlib.util import find_spec
 
 gc.set_threshold(10_000)
-atexit.register(gc.freeze)
+if not find_spec("triton"):  # It would list its objects as leaked.
+    atexit.register(gc.freeze)
