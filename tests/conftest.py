@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ pytest_plugins = ["tests.etcd_server"]
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
 os.environ["PYTHONPATH"] = str(STARTUP)
+# A script's background job starts with Ctrl-C ignored, and every process of a test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
