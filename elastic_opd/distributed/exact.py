@@ -37,9 +37,16 @@ class GradientSum:
     """One worker's share of one call's gradient. `scale_bits=None` adds plain floats instead.
 
     `reduce` leaves the share as it is, so that a reduction can be abandoned and more tasks added.
+    Give each call in turn the same `memory`, and it adds into the last one's buffers.
     """
 
-    def __init__(self, parameters: Sequence[torch.Tensor], task_count: int, scale_bits: int | None) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        task_count: int,
+        scale_bits: int | None,
+        memory: dict[int, torch.Tensor] | None = None,
+    ) -> None:
         if bad := next((p.dtype for p in parameters if not p.is_floating_point()), None):
             raise TypeError(f"accumulate sums real floating-point gradients, but a parameter is {bad}")
         self._parameters = parameters
@@ -57,6 +64,11 @@ class GradientSum:
         self._sums: dict[int, torch.Tensor] = {}
         # A call's only task needs no integers, unless other workers ask for its gradient.
         self._only: dict[int, torch.Tensor] = {}
+        # Fresh pages cost a CPU as much as the sum does. A GPU's allocator keeps what is freed anyway.
+        self._memory = memory if memory is not None and on_cpu else {}
+        for index, old in list(self._memory.items()):
+            if index >= len(parameters) or (len(old), old.dtype) != (parameters[index].numel(), self._dtype):
+                del self._memory[index]
 
     def clear_gradients(self) -> None:
         for parameter in self._parameters:
@@ -111,7 +123,9 @@ class GradientSum:
     def _add(self, index: int, gradient: torch.Tensor) -> None:
         first = index not in self._sums
         if first:
-            self._sums[index] = _empty(gradient.numel(), self._dtype, self._device)
+            if index not in self._memory:
+                self._memory[index] = _empty(gradient.numel(), self._dtype, self._device)
+            self._sums[index] = self._memory[index]
         wide = torch.promote_types(gradient.dtype, torch.float32)
         for part, total in self._chunks(gradient, self._sums[index]):
             if self._scale is not None:

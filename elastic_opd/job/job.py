@@ -36,6 +36,7 @@ class Job:
         self._course, self._worker = course, course.worker
         self._guard = StateGuard(course.replica)
         self._in_tasks = False
+        self._sum_memory: dict[int, torch.Tensor] = {}
         set_current_job(self)
 
     @property
@@ -167,6 +168,7 @@ class Job:
             raise
         finally:
             set_current_job(None)
+            self._sum_memory.clear()
             self._course.close(error)
 
     def _check_place(self, method: str) -> None:
@@ -192,9 +194,8 @@ class Job:
         tasks = Tasks(worker, items, function, costs, identity)
         signature = f"{call} ({kind}: {tasks.describe(parameters or ())})"
         if parameters is not None:
-            tasks.gradient = GradientSum(
-                parameters, len(tasks.costs), options.scale_bits if options.exact_sum else None
-            )
+            scale_bits = options.scale_bits if options.exact_sum else None
+            tasks.gradient = GradientSum(parameters, len(tasks.costs), scale_bits, self._sum_memory)
         elif not worker.holds_state and course.prelude.has(index):
             return list(course.prelude.replay(index, signature))
         # After the loop nothing depends on the state any more, so an export may merge or move it.

@@ -118,3 +118,25 @@ def test_a_gradient_that_is_not_finite_or_out_of_range_spoils_its_parameter_alon
 def test_the_largest_gradient_in_range_does_not_wrap():
     largest = torch.tensor(2.0**25).nextafter(torch.tensor(0.0))
     assert summed([[None, largest, None, None]] * 4, [0, 1, 0, 1])[1] == 4 * largest
+
+
+def test_a_call_adds_into_the_last_ones_memory_and_inherits_none_of_its_values():
+    memory, seen = {}, []
+
+    def call(sizes, touched, scale_bits=36):
+        parameters = [torch.zeros(size, requires_grad=True) for size in sizes]
+        share = GradientSum(parameters, 2, scale_bits, memory)
+        for _ in range(2):
+            sum(parameters[index].sum() for index in touched).backward()
+            share.add_task()
+        share.reduce(lambda bucket: None)
+        seen.append(dict(memory))
+        return [None if p.grad is None else p.grad.tolist() for p in parameters]
+
+    assert call([2, 3], [0, 1]) == [[2.0] * 2, [2.0] * 3]
+    assert call([2, 3], [1]) == [None, [2.0] * 3]
+    assert seen[1][1] is seen[0][1]
+    assert call([4], [0]) == [[2.0] * 4]
+    assert list(memory) == [0]
+    assert call([4], [0], scale_bits=None) == [[2.0] * 4]
+    assert memory[0].dtype == torch.float32
