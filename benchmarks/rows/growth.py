@@ -11,6 +11,7 @@ from benchmarks.table import Line, gigabytes, spread, stack
 from benchmarks.workers.workload import Workload
 
 _WORKERS = 2
+_WARM_UP = 3
 _NOISE = 1.1
 
 
@@ -31,12 +32,18 @@ def measure(bench: Bench) -> dict[str, Any]:
 
     # The sizes take turns, and run for about as long, so that a change in the machine's speed hits both.
     for kind, least in (("tasks", 1000 // shrink), ("parameters", 10_000_000 // shrink)):
-        for turn, (count, steps) in product(range(bench.repeats), ((least, 20), (10 * least, 2))):
+        for turn, (count, steps) in product(range(bench.repeats), ((least, 30), (10 * least, 3))):
             with launched(f"{count}-{kind}-{turn}", Workload(**{"tasks": _WORKERS, kind: count})) as job:
-                note(kind, count, job, 0, steps)
-    with launched("steps", Workload(_WORKERS)) as job:
-        for count in (1000 // shrink, 10_000 // shrink):
-            note("steps", count, job, count - 500 // shrink, count)
+                note(kind, count, job, _WARM_UP, _WARM_UP + steps)
+    # For the same reason a young job runs beside the old one, and both are timed at once.
+    few, many, window = 1000 // shrink, 10_000 // shrink, 500 // shrink
+    with launched("many-steps", Workload(_WORKERS)) as old:
+        old.wait_for(lambda: len(old.commits()) > many, f"step {many}", 300)
+        with launched("few-steps", Workload(_WORKERS)) as young:
+            young.wait_for(lambda: len(young.commits()) > few - window, f"step {few - window}")
+            first = len(old.commits())
+            note("steps", few, young, few - window, few)
+            note("steps", many, old, first, first + window)
     return {kind: list(sizes.values()) for kind, sizes in figures.items()}
 
 
