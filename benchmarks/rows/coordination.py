@@ -1,6 +1,6 @@
 """What a step costs when its tasks cost nothing and nothing fails."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 from typing import Any
 
@@ -9,7 +9,7 @@ from benchmarks.jobs import Commit, Ours, Torchft
 from benchmarks.table import Line, spread
 from benchmarks.workers.workload import Workload
 
-_WARM_UP = 50
+_WARM_UP, _STEPS = 50, 100
 
 
 def gaps(commits: list[Commit]) -> list[float]:
@@ -18,12 +18,14 @@ def gaps(commits: list[Commit]) -> list[float]:
 
 def measure(bench: Bench) -> dict[str, Any]:
     workers = 2 if bench.smoke else 4
-    seconds = {}
-    for name, system in (("ours", Ours), ("torchft", Torchft)):
-        with system(bench.folder / name, Workload(workers)) as job:
+    systems = {"ours": Ours, "torchft": Torchft}
+    seconds: dict[str, list[float]] = {name: [] for name in systems}
+    # A sample takes a second, and a shared machine's speed drifts, so the systems take turns over minutes.
+    for turn, name in product(range(1 if bench.smoke else 2 * bench.repeats), systems):
+        with systems[name](bench.folder / f"{name}-{turn}", Workload(workers)) as job:
             job.add_nodes(workers)
             job.settle(_WARM_UP)
-            seconds[name] = gaps(job.settle(100 * bench.repeats + 1))
+            seconds[name] += gaps(job.settle(_STEPS + 1))
     return seconds
 
 

@@ -18,7 +18,7 @@ def measure(bench: Bench) -> dict[str, Any]:
     workers, tasks = (2, 16) if bench.smoke else (8, 64)
     workload = Workload(tasks, 0.1, long_tailed=True, slow_rank=workers - 1)
     speeds = [1.0] * (workers - 1) + [0.5]
-    steps = _WARM_UP + 10 * bench.repeats
+    steps = _WARM_UP + (10 if bench.smoke else 30 * bench.repeats)
     with Ours(bench.folder / "ours", workload, f"--nproc-per-node={workers}") as job:
         job.add_nodes()
         job.wait_for(lambda: len(job.commits()) > steps, f"step {steps}", 120 + 2 * steps)
